@@ -1,0 +1,120 @@
+"""Reads rows from files and hub data sets, one at a time, remembering where each came from."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from openrlhf_purm.errors import UserError, first_line
+
+_FORMATS = "JSON, JSON Lines (either may be gzipped) or Parquet"
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    """The file and the line or row, for messages."""
+    fields: dict[str, Any]
+    """By column name, in lower case."""
+
+    def __getitem__(self, column: str) -> Any:
+        if (value := self.fields.get(column.lower())) is None:
+            found = ", ".join(name for name, value in self.fields.items() if value is not None)
+            raise UserError(f"there is no `{column}`. The columns are: {found}")
+        return value
+
+    def has(self, *columns: str) -> bool:
+        return all(self.fields.get(column.lower()) is not None for column in columns)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Puts this row's place before any complaint about it."""
+        try:
+            yield
+        except UserError as error:
+            raise type(error)(f"{self.where}: {error}") from None
+
+
+def read_rows(source: str, split: str = "train") -> Iterator[Row]:
+    """The rows of a file, a data set's folder, or a hub data set (`name`, or `name@folder` for part of one)."""
+    empty = True
+    try:
+        for place, record in _records(source, split):
+            if not isinstance(record, dict):
+                raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
+            if any(value not in (None, "") for value in record.values()):
+                empty = False
+                yield Row(f"{source}, {place}", {str(key).strip().lower(): value for key, value in record.items()})
+    except UserError:
+        raise
+    except UnicodeDecodeError:
+        raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8") from None
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
+        raise UserError(f"cannot read {source}: {first_line(error)}") from error
+    if empty:
+        raise UserError(f"{source} has no rows")
+
+
+def _records(source: str, split: str) -> Iterator[tuple[str, Any]]:
+    path = Path(source)
+    name = path.name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if path.is_dir() or (not path.exists() and _is_hub_name(source, suffix)):
+        yield from _numbered(_data_set(source, split))
+    elif not path.exists():
+        raise UserError(f"{source} does not exist")
+    elif suffix == ".parquet":
+        from pyarrow.parquet import ParquetFile
+
+        yield from _numbered(chain.from_iterable(b.to_pylist() for b in ParquetFile(path).iter_batches(1024)))
+    elif suffix in (".json", ".jsonl", ".ndjson", ".txt", ""):
+        with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
+            yield from _json(source, file)
+    else:
+        raise UserError(f"{source}: cannot read a {suffix} file. Use {_FORMATS}")
+
+
+def _is_hub_name(source: str, suffix: str) -> bool:
+    is_file = suffix in (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt")
+    return not is_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", source) is not None
+
+
+def _numbered(records: Any) -> Iterator[tuple[str, Any]]:
+    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+
+
+def _json(source: str, file: IO[str]) -> Iterator[tuple[str, Any]]:
+    """JSON Lines, or one array if the text opens with a bracket."""
+    first = True
+    for number, line in enumerate(file, 1):
+        if not line.strip():
+            continue
+        whole = first and (line.lstrip().startswith("[") or line.strip() == "{")
+        first = False
+        try:
+            value = json.loads(line + file.read() if whole else line.rstrip())
+        except json.JSONDecodeError as error:
+            place = f"line {number + error.lineno - 1}, column {error.colno}"
+            raise UserError(f"{source}, {place}: broken JSON ({error.msg})") from None
+        yield from _numbered(value) if whole and isinstance(value, list) else [(f"line {number}", value)]
+
+
+def _data_set(source: str, split: str) -> Any:
+    import datasets
+
+    name, _, folder = source.partition("@")
+    if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
+        data = datasets.load_from_disk(name)
+    else:
+        data = datasets.load_dataset(name, data_dir=folder or None)
+    if not isinstance(data, dict):
+        return data
+    if split not in data:
+        raise UserError(f"{source} has no split `{split}`. It has: {', '.join(data)}")
+    return data[split]

@@ -1,0 +1,1 @@
+"""Figures for a reward model, and the report on a run."""

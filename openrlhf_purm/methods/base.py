@@ -1,0 +1,81 @@
+"""What every method is: a head on the pooled hidden state, and a loss."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a head says about n samples, in its own raw units."""
+
+    mean: Tensor
+    """[n] The reward."""
+    features: Tensor
+    """[n, D] The input of the last linear layer."""
+    std: Tensor | None = None
+    """[n] The method's own standard deviation."""
+    regularizer: Tensor | None = None
+    """[n] Added to the loss."""
+    parts: Tensor | None = None
+    """[n, …] Anything else that the loss needs, such as the reward of each head."""
+
+    def __getitem__(self, index: Any) -> Self:
+        values = (getattr(self, field.name) for field in fields(self))
+        return type(self)(*(None if value is None else value[index] for value in values))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class PairBatch:
+    chosen: Prediction
+    rejected: Prediction
+    margin: Tensor
+    """[n] How much better the data says that the chosen response is."""
+    lengths: Tensor
+    """[n, 2] Tokens in the chosen and the rejected sample."""
+    index: Tensor
+    """[n] Each pair's place in the training data."""
+
+
+class Method(nn.Module):
+    """A head and its loss. The keyword arguments of `__init__` are its `--rm.options`."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+
+    def forward(self, hidden: Tensor) -> Prediction:
+        """Reads pooled hidden states, [n, width] in fp32."""
+        raise NotImplementedError
+
+    def log_prob(self, chosen: Prediction, rejected: Prediction) -> Tensor:
+        """log p(chosen ≻ rejected) = log S(Δ)"""
+        return F.logsigmoid(chosen.mean - rejected.mean)
+
+    def loss(self, pairs: PairBatch) -> Tensor:
+        """[n] The loss of each pair, before its regularizer."""
+        return -self.log_prob(pairs.chosen, pairs.rejected)
+
+    def objective(self, hidden: Tensor, margin: Tensor, lengths: Tensor, index: Tensor) -> Tensor:
+        """What training minimises, given [n, 2, width] hidden states with the chosen sample's first."""
+        prediction = self(hidden.flatten(0, 1))
+        loss = self.loss(PairBatch(prediction[0::2], prediction[1::2], margin, lengths, index)).mean()
+        return loss if prediction.regularizer is None else loss + prediction.regularizer.mean()
+
+
+class Linear(nn.Linear):
+    """A linear layer that computes in fp32, even after DeepSpeed has cast its weights."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.float(), None if self.bias is None else self.bias.float())
+
+
+def zero_linear(inputs: int, outputs: int, bias: bool = False) -> Linear:
+    """A last layer that starts with no opinion, so that nothing random has to be unlearned."""
+    layer = Linear(inputs, outputs, bias=bias)
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter.zero_()
+    return layer

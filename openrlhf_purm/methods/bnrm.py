@@ -1,0 +1,92 @@
+"""The Bayesian Non-negative Reward Model (arXiv 2602.10623)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from openrlhf_purm.methods.base import Linear, Method, Prediction
+
+
+@dataclass(frozen=True)
+class Weibull:
+    """A Weibull distribution, given by its mean m and shape k."""
+
+    mean: Tensor
+    shape: Tensor
+
+    @property
+    def log_scale(self) -> Tensor:
+        """ln ℓ, where ℓ = m / Γ(1 + 1/k)"""
+        return self.mean.log() - torch.lgamma(1 + 1 / self.shape)
+
+    @property
+    def log_moment_ratio(self) -> Tensor:
+        """ln c, where c = E[x²] / E[x]² = Γ(1 + 2/k) / Γ(1 + 1/k)²"""
+        return torch.lgamma(1 + 2 / self.shape) - 2 * torch.lgamma(1 + 1 / self.shape)
+
+    def sample(self) -> Tensor:
+        """ℓ · (−ln(1 − ε))^(1/k), with ε uniform"""
+        exponential = -torch.log1p(-torch.rand_like(self.mean))
+        return torch.exp(self.log_scale + exponential.clamp(min=1e-10).log() / self.shape)
+
+    def kl_to_gamma(self, alpha: float, beta: float) -> Tensor:
+        """γα/k − α ln ℓ + ln k + βm − γ − 1 − α ln β + ln Γ(α), where γ is Euler's constant"""
+        constant = math.lgamma(alpha) - alpha * math.log(beta) - np.euler_gamma - 1
+        return alpha * (np.euler_gamma / self.shape - self.log_scale) + self.shape.log() + beta * self.mean + constant
+
+
+def reward_variance(theta: Weibull, phi: Weibull) -> Tensor:
+    """Var θᵀΦ = Σⱼ (mⱼwⱼ)² · (c(kⱼ)c(κⱼ) − 1)"""
+    excess = torch.expm1(theta.log_moment_ratio + phi.log_moment_ratio).clamp(min=0)
+    return ((theta.mean * phi.mean) ** 2 * excess).sum(-1)
+
+
+class BNRM(Method):
+    """r = θᵀΦ + b, with a sample's factors θ and their weights Φ both Weibull.
+
+    Training samples r, and minimises −log S(r₁ − r₂) + η · (KL(θ) + KL(Φ)), each KL averaged over the factors and
+    taken to the prior Gamma(`alpha`, `beta`). Inference uses the means.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        factors: int = 1024,
+        eta: float = 1e-5,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        mlp_width: int = 1024,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__(width)
+        if min(factors, mlp_width, alpha, beta) <= 0 or eta < 0:
+            raise ValueError("factors, mlp_width, alpha and beta must be positive, and eta must not be negative")
+        self.eta, self.prior = eta, (alpha, beta)
+
+        def mlp(inputs: int, outputs: int, dropout: float) -> nn.Module:
+            return nn.Sequential(Linear(inputs, mlp_width), nn.ReLU(), nn.Dropout(dropout), Linear(mlp_width, outputs))
+
+        self.theta_mean = mlp(width, factors, dropout)
+        self.theta_shape = mlp(width, factors, dropout)
+        self.phi_mean = nn.Parameter(torch.empty(factors).uniform_(-1, 1) / math.sqrt(factors))
+        self.phi_shape = mlp(1, 1, 0.0)
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, hidden: Tensor) -> Prediction:
+        weights = self.phi_mean.float()
+        theta = _weibull(self.theta_mean(hidden), self.theta_shape(hidden))
+        phi = _weibull(weights, self.phi_shape(weights[:, None]).squeeze(-1))
+        if not self.training:
+            return Prediction(theta.mean @ phi.mean + self.bias, theta.mean, reward_variance(theta, phi).sqrt())
+        kl = theta.kl_to_gamma(*self.prior).mean(-1) + phi.kl_to_gamma(*self.prior).mean()
+        return Prediction(theta.sample() @ phi.sample() + self.bias, theta.mean, regularizer=self.eta * kl)
+
+
+def _weibull(mean: Tensor, shape: Tensor) -> Weibull:
+    """The lower bound on the mean is the ReLU, kept above zero so that the KL is finite."""
+    return Weibull(mean.clamp(1e-6, 1e4), 1 + F.softplus(shape))

@@ -1,0 +1,43 @@
+"""The Probabilistic Uncertain Reward Model (arXiv 2503.22480)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from numpy.polynomial.hermite_e import hermegauss
+from torch import Tensor
+
+from openrlhf_purm.methods.base import Method, Prediction, zero_linear
+
+MIN_SIGMA, MAX_SIGMA = 1e-3, 2.0
+"""The data barely identifies σ, and the quadrature loses accuracy above this range."""
+
+_NODES, _WEIGHTS = hermegauss(32)
+
+
+def log_expected_sigmoid(mean: Tensor, std: Tensor) -> Tensor:
+    """log E[S(z)] for z ~ N(mean, std²), by Gauss–Hermite quadrature."""
+    z = mean[..., None] + std[..., None] * mean.new_tensor(_NODES)
+    return torch.logsumexp(F.logsigmoid(z) + mean.new_tensor(_WEIGHTS / _WEIGHTS.sum()).log(), dim=-1)
+
+
+class PURM(Method):
+    """r ~ N(μ, σ²), and the loss is −log E[S(z)] with z ~ N(μ₁ − μ₂, σ₁² + σ₂²).
+
+    A weak prior, `sigma_prior` · (log σ)², keeps σ away from its bounds.
+    """
+
+    def __init__(self, width: int, *, sigma_prior: float = 0.01) -> None:
+        super().__init__(width)
+        self.sigma_prior = sigma_prior
+        self.score = zero_linear(width, 1)
+        self.spread = zero_linear(width, 1, bias=True)
+
+    def forward(self, hidden: Tensor) -> Prediction:
+        log_sigma = math.log(MAX_SIGMA) + F.logsigmoid(self.spread(hidden).squeeze(-1))
+        sigma = log_sigma.exp().clamp(min=MIN_SIGMA)
+        return Prediction(self.score(hidden).squeeze(-1), hidden, sigma, self.sigma_prior * log_sigma**2)
+
+    def log_prob(self, chosen: Prediction, rejected: Prediction) -> Tensor:
+        assert chosen.std is not None and rejected.std is not None
+        return log_expected_sigmoid(chosen.mean - rejected.mean, torch.hypot(chosen.std, rejected.std))

@@ -1,0 +1,1 @@
+"""The reward model, its batched forward pass and its checkpoints."""

@@ -1,0 +1,18 @@
+"""Where and how a model runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    device: str = "auto"
+    """A torch device. auto is CUDA where there is one, and otherwise the CPU."""
+    dtype: Dtype = "auto"
+    """The backbone's type. auto is bf16 on a GPU and fp32 on a CPU. The head is always fp32."""
+    batch_tokens: int | None = None
+    """Tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
+    trust_remote_code: bool = False
+    """Run the Python code that a model's repository ships."""

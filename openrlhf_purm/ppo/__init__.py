@@ -1,0 +1,1 @@
+"""The Ray door: the only place that imports OpenRLHF or Ray."""

@@ -1,0 +1,1 @@
+"""The reward core that every door shares."""

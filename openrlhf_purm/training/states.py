@@ -1,0 +1,94 @@
+"""The backbone's pooled states for a set of pairs, computed once for each distinct sample."""
+
+import hashlib
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from openrlhf_purm.data.rendering import Tokens
+from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.progress import progress
+from openrlhf_purm.uncertainty.calibration import Calibration
+
+
+@dataclass(frozen=True)
+class PairStates:
+    states: Tensor
+    """[n, width] One row for each distinct sample."""
+    lengths: Tensor
+    """[n] Its tokens."""
+    pairs: Tensor
+    """[m, 2] The rows of the chosen and the rejected sample."""
+    margin: Tensor
+    """[m]"""
+    group: Tensor
+    """[m] Equal for pairs that share a prompt."""
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def select(self, index: Tensor) -> Self:
+        """Some of the pairs, with only the samples that they use."""
+        used, pairs = self.pairs[index].unique(return_inverse=True)
+        samples = {"states": self.states[used], "lengths": self.lengths[used]}
+        return replace(self, **samples, pairs=pairs, margin=self.margin[index], group=self.group[index])
+
+    def calibration(self, model: RewardModel) -> Calibration:
+        return Calibration.fit(model.predict(self.states), self.pairs)
+
+
+def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> PairStates:
+    """Runs the backbone over a tokenized data set. With a `cache`, a sample is computed once across runs too."""
+    folder = cache / _fingerprint(model) if cache else None
+    known = _read_cache(folder) if folder else {}
+    rows: dict[bytes, int] = {}
+    pairs, lengths = [], []
+    with progress("Reading with the backbone", 2 * len(data)) as advance:
+        for block in data.iter(batch_size=512):
+            new: dict[bytes, Tokens] = {}
+            for ids in (ids for sides in zip(block["chosen"], block["rejected"], strict=True) for ids in sides):
+                key = hashlib.blake2b(np.array(ids, dtype=np.int32).tobytes(), digest_size=16).digest()
+                if key not in rows:
+                    rows[key] = len(rows)
+                    lengths.append(len(ids))
+                    if key not in known:
+                        new[key] = ids
+                pairs.append(rows[key])
+            advance(2 * len(block["chosen"]) - len(new))
+            states = model.embed(list(new.values()), advance).cpu()
+            known.update(zip(new, states, strict=True))
+            if folder and new:
+                _write_cache(folder, list(new), states)
+    return PairStates(
+        torch.stack([known[key] for key in rows]),
+        torch.tensor(lengths),
+        torch.tensor(pairs).view(-1, 2),
+        torch.tensor(data["margin"][:]),
+        torch.tensor(data["group"][:]),
+    )
+
+
+def _fingerprint(model: RewardModel) -> str:
+    """Changes with the backbone's weights, type or pooling."""
+    digest = hashlib.sha256(f"{model.backbone.config.model_type} {model.config.pooling}".encode())
+    for tensor in (*model.backbone.parameters(), *model.backbone.buffers()):
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()[:16]
+
+
+def _read_cache(folder: Path) -> dict[bytes, Tensor]:
+    shards = map(load_file, folder.glob("*.safetensors"))
+    return {key.tobytes(): state for s in shards for key, state in zip(s["keys"].numpy(), s["states"], strict=True)}
+
+
+def _write_cache(folder: Path, keys: list[bytes], states: Tensor) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / uuid.uuid4().hex
+    save_file({"keys": torch.tensor(list(map(list, keys)), dtype=torch.uint8), "states": states}, partial)
+    partial.rename(partial.with_suffix(".safetensors"))

@@ -1,0 +1,1 @@
+"""Diffs that let OpenRLHF run without CUDA. Installed as `openrlhf_purm_patches`."""
