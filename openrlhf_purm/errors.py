@@ -12,3 +12,8 @@ class ScoreError(UserError):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

@@ -1,7 +1,6 @@
 """Pairs as token ids in a memory-mapped file, so that memory does not grow with the data."""
 
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from openrlhf_purm.data.rendering import Renderer
 from openrlhf_purm.data.sample import Pair
+from openrlhf_purm.data.selection import prompt_group
 from openrlhf_purm.errors import UserError
 
 T = TypeVar("T")
@@ -35,12 +35,6 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
-
-
-def prompt_group(pair: Pair) -> int:
-    """A number that pairs share if their prompts open alike, the same in every process."""
-    opening = next((message.content for message in pair.chosen.prompt if message.role == "user"), "")
-    return zlib.crc32((opening or pair.chosen.response).encode())
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What every method is: a head on the pooled hidden state, and a loss."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +42,9 @@ class PairBatch:
 
 class Method(nn.Module):
     """A head and its loss. The keyword arguments of `__init__` are its `--rm.options`."""
+
+    frozen_lr: ClassVar[float] = 3e-4
+    """The default learning rate on a frozen backbone's standardised states."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

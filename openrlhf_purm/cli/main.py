@@ -1,0 +1,48 @@
+"""The `purm` command."""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+from openrlhf_purm.errors import UserError
+from openrlhf_purm.logs import log_to_stderr
+
+COMMANDS = {
+    "demo": ("demo", "Watch a reward get hacked, and the penalty stop it, on one CPU machine"),
+    "train": ("train_rm", "Train and calibrate a reward model"),
+    "score": ("score", "Give each sample in a file its reward and uncertainty"),
+    "eval": ("evaluate", "Measure a reward model on held-out pairs"),
+    "serve": ("serve_rm", "Answer OpenRLHF's /get_reward over HTTP"),
+    "ppo": ("train_ppo_ray", "Run OpenRLHF's PPO on r − λ·u, with a gold model watching"),
+    "report": ("report", "Plot runs in one HTML file"),
+}
+
+
+def main() -> None:
+    name, *argv = sys.argv[1:] or ["--help"]
+    listing = "\n".join(f"  {command:<10} {summary}" for command, (_, summary) in COMMANDS.items())
+    if name in ("-h", "--help"):
+        print(f"usage: purm COMMAND [--help]\n\n{listing}")
+    elif name in COMMANDS:
+        run(import_module(f"openrlhf_purm.cli.{COMMANDS[name][0]}").main, argv)
+    else:
+        sys.exit(f"purm: there is no command `{name}`. There are:\n{listing}")
+
+
+def run(command: Callable[[list[str]], None], argv: list[str] | None = None) -> None:
+    """Runs a command with its logs on stderr, and ends it with a few lines if the user made a mistake."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log_to_stderr()
+    try:
+        command(sys.argv[1:] if argv is None else argv)
+    except BrokenPipeError:  # As after `purm score … | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UserError, OSError) as error:
+        sys.exit(f"purm: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,30 @@
+"""`purm train`, and `deepspeed --module openrlhf_purm.cli.train_rm`."""
+
+import json
+from dataclasses import dataclass
+
+from openrlhf_purm.cli.flags import parse
+from openrlhf_purm.cli.main import run
+from openrlhf_purm.training.config import TrainConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(TrainConfig):
+    """Trains a reward model on preference pairs, calibrates it and saves it."""
+
+
+def main(argv: list[str]) -> None:
+    flags = parse(Flags, "train", argv, "train")
+
+    from openrlhf_purm.data.layouts import read_pairs
+    from openrlhf_purm.evaluation.pairs import evaluate
+    from openrlhf_purm.training.run import train
+
+    model = train(flags)
+    if model and flags.eval.dataset:
+        pairs = read_pairs(flags.eval.dataset, flags.data, flags.eval.split)
+        print(json.dumps({flags.eval.dataset: evaluate(model, pairs)}))
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,56 @@
+"""The stream of pairs that a model trains on: mixed, halved and flipped as asked."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from openrlhf_purm.data.config import DataConfig
+from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.sample import Pair
+from openrlhf_purm.errors import UserError, require
+
+
+def prompt_group(pair: Pair) -> int:
+    """A number that pairs share if their prompts open alike, the same in every process."""
+    opening = next((message.content for message in pair.chosen.prompt if message.role == "user"), "")
+    opening = opening or min(pair.chosen.response, pair.rejected.response)
+    return int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=7).digest())
+
+
+def training_pairs(config: DataConfig, seed: int) -> Iterator[Pair]:
+    sources = [source.strip() for source in config.dataset.split(",")]
+    rng = random.Random(seed)
+    if config.dataset_probs is None:
+        pairs: Iterator[Pair] = chain.from_iterable(_read(source, config) for source in sources)
+    else:
+        pairs = _mix(sources, _weights(config.dataset_probs, len(sources)), config, rng)
+    for pair in pairs:
+        yield Pair(pair.rejected, pair.chosen, pair.margin) if rng.random() < config.flip_labels else pair
+
+
+def _read(source: str, config: DataConfig) -> Iterator[Pair]:
+    pairs = islice(read_pairs(source, config, config.dataset_split), config.max_samples)
+    return (pair for pair in pairs if config.half in (None, ("proxy", "gold")[prompt_group(pair) % 2]))
+
+
+def _weights(text: str, count: int) -> list[float]:
+    message = f"--data.dataset_probs needs a positive number for each of the {count} data sets, not {text!r}"
+    try:
+        weights = [float(weight) for weight in text.split(",")]
+    except ValueError:
+        raise UserError(message) from None
+    require(len(weights) == count and all(0 < weight < float("inf") for weight in weights), message)
+    return weights
+
+
+def _mix(sources: list[str], weights: list[float], config: DataConfig, rng: random.Random) -> Iterator[Pair]:
+    streams = [_read(source, config) for source in sources]
+    unfinished = set(range(len(sources)))
+    while unfinished:
+        (index,) = rng.choices(range(len(sources)), weights)
+        if pair := next(streams[index], None):
+            yield pair
+        else:
+            unfinished.discard(index)
+            streams[index] = _read(sources[index], config)

@@ -1,0 +1,41 @@
+"""The settings of a reward: its model, its penalty and its gold."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.config import RuntimeConfig
+
+UncertaintyName = Literal["posterior", "drift", "overlap", "std", "none"]
+
+
+@dataclass(frozen=True)
+class PenaltyConfig:
+    uncertainty: UncertaintyName | None = None
+    """u, in r − λ·u: by default drift in `purm ppo`, and posterior elsewhere."""
+    weight: float | None = None
+    """λ: by default 1 for posterior and std, 0.05 for drift and 10 for overlap. At 0, u is only logged."""
+    raw_units: bool = False
+    """Leave r and u in the model's own units, instead of standardising them."""
+    window: int = 0
+    """Measure overlap against this many recent rollouts. At 0 it is measured against the training data."""
+    drift_rate: float = 0.2
+    """How far drift's running mean moves towards each step's mean."""
+
+    def __post_init__(self) -> None:
+        require(self.weight is None or 0 <= self.weight < math.inf, "--penalty.weight must be finite and not negative")
+        require(self.window >= 0, "--penalty.window must not be negative")
+        require(0 < self.drift_rate <= 1, "--penalty.drift_rate must be above 0 and at most 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProxyConfig(RuntimeConfig):
+    model_name_or_path: str
+    """The reward model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoldConfig(RuntimeConfig):
+    model_name_or_path: str | None = None
+    """A reward model to watch, never to train on; or a Python file that defines `score(samples)`."""

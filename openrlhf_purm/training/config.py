@@ -1,0 +1,181 @@
+"""The settings of reward-model training. Where OpenRLHF's `train_rm` has the same setting, it has the same flag."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from openrlhf_purm.data.config import DataConfig
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.config import Dtype
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    model_name_or_path: str
+    """A transformers decoder or encoder, or a reward model to go on training."""
+    trust_remote_code: bool = False
+    """Run the Python code that the model's repository ships."""
+    gradient_checkpointing_enable: bool = False
+    """Recompute activations to save memory."""
+    gradient_checkpointing_reentrant: bool = False
+    """Use torch's reentrant kind of checkpointing."""
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    method: str = "purm"
+    """bt, purm or bnrm."""
+    options: dict[str, str] = field(default_factory=dict)
+    """The method's own settings, as in: --rm.options factors 256 eta 1e-4"""
+    freeze_backbone: bool = False
+    """Train the head alone, on features computed once."""
+    feature_cache: Path | None = None
+    """A folder that keeps a frozen backbone's features for later runs."""
+    pooling: Literal["last", "mean"] | None = None
+    """Which hidden state the head reads: by default a decoder's last, and an encoder's mean."""
+    calibration_pairs: int = 20_000
+    """The most training pairs that calibration reads after fine-tuning."""
+
+
+@dataclass(frozen=True)
+class LoopConfig:
+    max_epochs: int | None = None
+    """Passes over the data: by default 1, or with a frozen backbone as many as suit held-out prompts best."""
+    batch_size: int = 128
+    """Pairs in one optimizer step, over all ranks."""
+    micro_batch_size: int | None = None
+    """The most pairs in one forward pass. By default only --train.batch_tokens limits it."""
+    batch_tokens: int | None = None
+    """Tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
+    seed: int = 42
+    """Seeds the head, the data order and label flipping."""
+    full_determinism_enable: bool = False
+    """Use deterministic GPU kernels."""
+
+    def __post_init__(self) -> None:
+        for name in ("max_epochs", "batch_size", "micro_batch_size", "batch_tokens"):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"--train.{name} must be positive")
+
+
+@dataclass(frozen=True)
+class AdamConfig:
+    lr: float | None = None
+    """The learning rate: by default 9e-6, or with a frozen backbone the method's own."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """The decay rates of the two moments."""
+    eps: float = 1e-8
+    """Added to the denominator."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay."""
+
+    def __post_init__(self) -> None:
+        require(self.lr is None or self.lr > 0, "--adam.lr must be positive")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = 0
+    """Train adapters of this rank instead of the whole backbone. They are merged when the model is saved."""
+    alpha: int = 16
+    """The adapters are scaled by alpha / rank."""
+    dropout: float = 0.0
+    """Dropout before each adapter."""
+    target_modules: tuple[str, ...] = ("all-linear",)
+    """The layers to adapt."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    param_dtype: Dtype = "auto"
+    """The type that the backbone computes in. auto is bf16 on a GPU and fp32 on a CPU."""
+    zero_stage: Literal[0, 1, 2, 3] = 2
+    """What DeepSpeed shards, when a launcher starts the training."""
+    adam_offload: bool = False
+    """Keep the optimizer's state in CPU memory."""
+    overlap_comm: bool = False
+    """Overlap the reduction of gradients with the backward pass."""
+    grad_accum_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """The type in which DeepSpeed accumulates gradients."""
+    zpg: int = 1
+    """ZeRO++'s secondary partition size."""
+    packing_samples: bool = False
+    """Accepted for OpenRLHF's scripts. Samples are always packed where that is exact."""
+    attn_implementation: str | None = None
+    """transformers' attention, for a backbone that cannot be packed."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    output_dir: Path
+    """Where the finished model goes."""
+    overwrite: bool = False
+    """Replace an earlier model or run."""
+    save_steps: int = -1
+    """Save a state to resume from every so many steps."""
+    path: Path | None = None
+    """Where those states go: by default `checkpoints` in the output folder."""
+    max_num: int = 3
+    """How many of them to keep."""
+    load_enable: bool = False
+    """Resume from the latest of them, if there is one."""
+
+    @property
+    def states(self) -> Path:
+        return self.path or self.output_dir / "checkpoints"
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    dataset: str | None = None
+    """Held-out pairs, evaluated after training."""
+    split: str = "train"
+    """Their split, for a hub data set."""
+    steps: int = -1
+    """Also log their loss every so many steps of fine-tuning."""
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    key: str | None = field(default=None, repr=False)
+    """Log to Weights & Biases with this key, or with `True` as whoever is logged in."""
+    org: str | None = None
+    """The entity."""
+    group: str | None = None
+    """The run's group."""
+    project: str = "openrlhf_train_rm"
+    """The project."""
+    run_name: str | None = None
+    """The run's name."""
+
+
+@dataclass(frozen=True)
+class LoggerConfig:
+    logging_steps: int = 10
+    """Log the loss every so many steps of fine-tuning."""
+    tensorboard_dir: Path | None = None
+    """Log to TensorBoard in this folder."""
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    model: BackboneConfig
+    data: DataConfig
+    ckpt: CheckpointConfig
+    rm: MethodConfig = field(default_factory=MethodConfig)
+    train: LoopConfig = field(default_factory=LoopConfig)
+    adam: AdamConfig = field(default_factory=AdamConfig)
+    ds: EngineConfig = field(default_factory=EngineConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    lr_scheduler: str = "cosine_with_min_lr"
+    """A transformers schedule, for fine-tuning."""
+    lr_warmup_ratio: float = 0.03
+    """The share of steps spent warming up."""
+    min_lr_ratio: float = 0.1
+    """Where the cosine ends, as a share of the learning rate."""
+    max_norm: float = 1.0
+    """Clip the gradient to this norm."""
+    local_rank: int = -1
+    """Set by the deepspeed launcher."""

@@ -1,0 +1,176 @@
+"""Trains backbone and head together with transformers' Trainer, alone or under DeepSpeed."""
+
+import contextlib
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_callback import PrinterCallback, TrainerCallback
+
+from openrlhf_purm.data.rendering import shared_length
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.forward import is_packed
+from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.training.config import TrainConfig
+from openrlhf_purm.training.launch import deepspeed_config, launched
+from openrlhf_purm.training.resume import SAVED, latest_state
+
+log = logging.getLogger(__name__)
+
+Rows = list[dict[str, Any]]
+
+
+class Objective(nn.Module):
+    """The loss of some rows, weighted. Not being a transformers model, it is saved as plain weights."""
+
+    def __init__(self, model: RewardModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
+        sequences = [row[side] for row in rows for side in ("chosen", "rejected")]
+        margin, index = (torch.tensor([row[key] for row in rows], device=self.model.device) for key in ("margin", "index"))
+        return {"loss": weight * self.model(sequences, margin, index)}
+
+
+class PairTrainer(Trainer):
+    """Splits each step's pairs into passes by token budget, and accumulates their gradients."""
+
+    micro_batch_size: int | None = None
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Rows], num_items_in_batch: None = None) -> Tensor:
+        passes = self._passes(inputs["rows"])
+        loss = torch.zeros((), device=self.args.device)
+        for number, inputs in enumerate(passes, 1):
+            self.accelerator.gradient_state._set_sync_gradients(number == len(passes))
+            loss += super().training_step(model, inputs)
+        return loss
+
+    @torch.no_grad()
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Rows], *_: Any, **__: Any) -> tuple[Any, ...]:
+        return sum(self.compute_loss(model, one_pass) for one_pass in self._passes(inputs["rows"])), None, None
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs  # Lists of token ids: the forward pass makes its own tensors.
+
+    def _passes(self, rows: Rows) -> list[dict[str, Any]]:
+        model = self.model.model
+        packed = is_packed(model.backbone)
+        groups: list[Rows] = [[]]
+        tokens = 0
+        for row in sorted(rows, key=lambda row: row["chosen"] if packed else -_tokens(row, packed)):
+            if groups[-1] and (tokens + _tokens(row, packed) > model.token_budget or len(groups[-1]) == self.micro_batch_size):
+                groups.append([])
+                tokens = 0
+            groups[-1].append(row)
+            tokens += _tokens(row, packed)
+        passes = [{"rows": group, "weight": len(group) / len(rows)} for group in groups]
+        # ZeRO reduces in every pass, so a rank with fewer passes than the others adds weightless ones.
+        most = int(self.accelerator.gather(torch.tensor([len(passes)], device=self.args.device)).max())
+        return passes + [{"rows": groups[-1][-1:], "weight": 0.0}] * (most - len(passes))
+
+
+def _tokens(row: dict[str, Any], packed: bool) -> int:
+    chosen, rejected = row["chosen"], row["rejected"]
+    return len(chosen) + len(rejected) - shared_length(chosen, rejected) if packed else 2 * max(len(chosen), len(rejected))
+
+
+class Reporter(TrainerCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if figures := ", ".join(f"{key} {logs[key]:.4g}" for key in ("loss", "eval_loss", "grad_norm") if key in logs):
+            log.info(f"step {state.global_step}/{state.max_steps}: {figures}")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+        if state.is_world_process_zero:
+            open(f"{args.output_dir}/checkpoint-{state.global_step}/{SAVED}", "w").close()  # noqa: PTH123
+
+
+def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) -> dict[str, Tensor] | None:
+    """Trains `model` in place. Under DeepSpeed, which owns the weights from then on, rank 0 gets them back whole."""
+    if config.model.gradient_checkpointing_enable:
+        model.backbone.gradient_checkpointing_enable({"use_reentrant": config.model.gradient_checkpointing_reentrant})
+        model.backbone.enable_input_require_grads()
+    trainer = PairTrainer(
+        Objective(model),
+        _arguments(config, model.device),
+        data_collator=_collate,
+        train_dataset=data,
+        eval_dataset=held_out,
+        callbacks=[Reporter()],
+    )
+    trainer.micro_batch_size = config.train.micro_batch_size
+    trainer.remove_callback(PrinterCallback)
+    trainer.train(resume_from_checkpoint=latest_state(config.ckpt))
+    with contextlib.suppress(OSError):  # The Trainer makes this folder even when it saves nothing there.
+        config.ckpt.states.rmdir()
+    if not trainer.is_deepspeed_enabled:
+        return None
+    log.info(f"DeepSpeed trained with ZeRO-{trainer.deepspeed.zero_optimization_stage()} on {trainer.args.world_size} ranks")
+    weights = trainer.accelerator.get_state_dict(trainer.deepspeed) or {}
+    trainer.deepspeed.destroy()
+    return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+
+
+def _collate(rows: Rows) -> dict[str, Rows]:
+    return {"rows": rows}
+
+
+def _arguments(config: TrainConfig, device: torch.device) -> TrainingArguments:
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if launched() else 1
+    require(config.train.batch_size % ranks == 0, f"--train.batch_size must be a multiple of the {ranks} ranks")
+    dtype = config.ds.param_dtype.replace("auto", "fp32" if device.type == "cpu" else "bf16")
+    arguments = TrainingArguments(
+        output_dir=str(config.ckpt.states),
+        per_device_train_batch_size=config.train.batch_size // ranks,
+        per_device_eval_batch_size=config.train.batch_size // ranks,
+        num_train_epochs=config.train.max_epochs or 1,
+        learning_rate=config.adam.lr or 9e-6,
+        adam_beta1=config.adam.betas[0],
+        adam_beta2=config.adam.betas[1],
+        adam_epsilon=config.adam.eps,
+        weight_decay=config.adam.weight_decay,
+        max_grad_norm=config.max_norm,
+        lr_scheduler_type=config.lr_scheduler,
+        lr_scheduler_kwargs={"min_lr_rate": config.min_lr_ratio} if "min_lr" in config.lr_scheduler else {},
+        warmup_steps=config.lr_warmup_ratio,
+        bf16=dtype == "bf16",
+        fp16=dtype == "fp16",
+        seed=config.train.seed,
+        full_determinism=config.train.full_determinism_enable,
+        deepspeed=deepspeed_config(config.ds) if launched() else None,
+        use_cpu=device.type == "cpu" and not launched(),  # Under a launcher, this would silently skip DeepSpeed.
+        save_strategy="steps" if config.ckpt.save_steps > 0 else "no",
+        save_steps=max(1, config.ckpt.save_steps),
+        save_total_limit=config.ckpt.max_num,
+        eval_strategy="steps" if config.eval.steps > 0 else "no",
+        eval_steps=max(1, config.eval.steps),
+        logging_steps=config.logger.logging_steps,
+        logging_nan_inf_filter=False,
+        report_to=_trackers(config),
+        run_name=config.logger.wandb.run_name,
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        dataloader_num_workers=config.data.dataloader_num_workers,
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # Several GPUs are DeepSpeed's job: DataParallel cannot split rows.
+    return arguments
+
+
+def _trackers(config: TrainConfig) -> list[str]:
+    """The Trainer's trackers read their settings from the environment."""
+    wandb, folder = config.logger.wandb, config.logger.tensorboard_dir
+    settings = {
+        "TENSORBOARD_LOGGING_DIR": folder and str(folder),
+        "WANDB_API_KEY": None if str(wandb.key).lower() == "true" else wandb.key,
+        "WANDB_ENTITY": wandb.org,
+        "WANDB_RUN_GROUP": wandb.group,
+        "WANDB_PROJECT": wandb.project,
+    }
+    os.environ.update({name: value for name, value in settings.items() if value})
+    return [name for name, wanted in {"tensorboard": folder, "wandb": wandb.key}.items() if wanted]

@@ -1,0 +1,68 @@
+"""Trains a head on a frozen backbone's states."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from math import ceil
+
+import torch
+
+from openrlhf_purm.methods.base import Method
+from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.progress import progress
+from openrlhf_purm.training.config import AdamConfig, LoopConfig
+from openrlhf_purm.training.states import PairStates
+
+log = logging.getLogger(__name__)
+
+HELD_OUT = 0.2
+CHECK_EVERY, PATIENCE, MAX_CHECKS = 10, 15, 1000
+
+
+def fit_head(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> None:
+    """Fits the head to all the pairs. Unless the epochs are given, a trial on held-out prompts finds how long for."""
+    if not model.feature_shift.any():  # A head that is already trained keeps the scale that it learned on.
+        spread = data.states.std(0)
+        model.feature_shift.copy_(data.states.mean(0))
+        model.feature_scale.copy_(spread.clamp(min=1e-3 * float(spread.median()) + 1e-8))
+    steps = loop.max_epochs * ceil(len(data) / loop.batch_size) if loop.max_epochs else _trial(model, data, loop, adam)
+    log.info(f"training the head for {steps:,} steps")
+    with progress("Training the head", steps) as advance:
+        for _ in islice(_steps(model, model.head, data, loop, adam), steps):
+            advance(1)
+    model.eval()
+
+
+def _trial(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> int:
+    """The number of steps after which a copy of the head has the lowest NLL on prompts that it has not seen."""
+    groups = data.group if len(data.group.unique()) >= 1 / HELD_OUT else torch.arange(len(data))
+    distinct = groups.unique()
+    held = torch.isin(groups, distinct[torch.randperm(len(distinct))[: ceil(HELD_OUT * len(distinct))]])
+    head, test = copy.deepcopy(model.head), data.select(held)
+    states = model.standardize(test.states.to(model.device))
+    losses: list[float] = []
+    with progress("Choosing when to stop", None):
+        for _ in islice(_steps(model, head, data.select(~held), loop, adam), CHECK_EVERY - 1, None, CHECK_EVERY):
+            with torch.no_grad():
+                prediction = head.eval()(states)
+                losses.append(-float(head.log_prob(prediction[test.pairs[:, 0]], prediction[test.pairs[:, 1]]).mean()))
+            best = losses.index(min(losses)) + 1
+            if len(losses) >= min(MAX_CHECKS, best + max(PATIENCE, best // 2)):
+                break
+    return best * CHECK_EVERY
+
+
+def _steps(model: RewardModel, head: Method, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> Iterator[None]:
+    """Takes one optimizer step each time it is advanced."""
+    lr = adam.lr or head.frozen_lr
+    optimizer = torch.optim.AdamW(head.parameters(), lr, adam.betas, adam.eps, adam.weight_decay, fused=True)
+    while True:
+        for index in torch.randperm(len(data)).split(loop.batch_size):
+            rows = data.pairs[index]
+            batch = data.states[rows], data.margin[index], data.lengths[rows], index
+            states, *rest = (tensor.to(model.device) for tensor in batch)
+            head.train().objective(model.standardize(states), *rest).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
