@@ -1,6 +1,7 @@
 """`purm eval`."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tyro.conf import Positional
@@ -28,7 +29,7 @@ class Flags:
     reward: RuntimeConfig = field(default_factory=RuntimeConfig)
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "eval", argv)
     require(flags.files, "name at least one file of pairs")
     for file in flags.files:
@@ -39,20 +40,20 @@ def main(argv: list[str]) -> None:
 
     model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
     results = {file: evaluate(model, read_pairs(file, flags.data, flags.split)) for file in flags.files}
-    if flags.json:
-        print(json.dumps(results, indent=2))
-    else:
-        _print_table(results)
+    yield json.dumps(results, indent=2) if flags.json else _table(results)
 
 
-def _print_table(results: dict[str, dict[str, float]]) -> None:
+def _table(results: dict[str, dict[str, float]]) -> str:
     from rich.console import Console
     from rich.table import Column, Table
 
     names = list(next(iter(results.values())))
     table = Table(Column("file", overflow="fold"), *(Column(name, justify="right") for name in names), box=None)
     for file, figures in results.items():
-        table.add_row(file, *(f"{value:.3f}" if isinstance(value, float) else f"{value:,}" for value in figures.values()))
-    console = Console(markup=False, emoji=False)
-    console.width = console.width if console.is_terminal else 10_000
-    console.print(table)
+        table.add_row(
+            file, *(f"{value:.3f}" if isinstance(value, float) else f"{value:,}" for value in figures.values())
+        )
+    console = Console(markup=False, emoji=False, width=10_000, color_system=None)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().rstrip()

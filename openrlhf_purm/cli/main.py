@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from importlib import import_module
 
 from openrlhf_purm.errors import UserError
@@ -30,15 +31,20 @@ def main() -> None:
         sys.exit(f"purm: there is no command `{name}`. There are:\n{listing}")
 
 
-def run(command: Callable[[list[str]], None], argv: list[str] | None = None) -> None:
-    """Runs a command with its logs on stderr, and ends it with a few lines if the user made a mistake."""
+def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str] | None = None) -> None:
+    """Prints what a command yields to stdout, and all else to stderr. A user's mistake ends it with a few lines."""
+    argv = sys.argv[1:] if argv is None else argv
+    results = sys.stdout
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log_to_stderr()
     try:
-        command(sys.argv[1:] if argv is None else argv)
+        with redirect_stdout(results if {"-h", "--help"} & set(argv) else sys.stderr):
+            for result in command(argv) or ():
+                print(result, file=results)
+        results.flush()
     except BrokenPipeError:  # As after `purm score … | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 
@@ -32,9 +33,12 @@ class Flags:
     reward: RuntimeConfig = field(default_factory=RuntimeConfig)
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "score", argv, "reward")
-    require(flags.penalty.uncertainty != "drift", "--penalty.uncertainty drift follows a run, and a file is none: use posterior")
+    require(
+        flags.penalty.uncertainty != "drift",
+        "--penalty.uncertainty drift follows a run, and a file is none: use posterior",
+    )
     samples = read_samples(flags.file, flags.split)
     first = next(samples)
 
@@ -52,7 +56,7 @@ def main(argv: list[str]) -> None:
         for chunk in chunks(chain([first], samples), CHUNK):
             for reward in core(chunk):
                 line = {"mean": reward.proxy_reward, "uncertainty": reward.uncertainty, "reward": reward.reward}
-                print(json.dumps(line | {"prompt_cut": reward.prompt_cut, "response_cut": reward.response_cut}))
+                yield json.dumps(line | {"prompt_cut": reward.prompt_cut, "response_cut": reward.response_cut})
                 rows += 1
                 cut += bool(reward.prompt_cut or reward.response_cut)
     log.info(f"scored {rows:,} rows, of which {cut:,} were over {core.model.config.max_len:,} tokens and were cut")

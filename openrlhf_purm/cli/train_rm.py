@@ -1,20 +1,15 @@
 """`purm train`, and `deepspeed --module openrlhf_purm.cli.train_rm`."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.cli.main import run
 from openrlhf_purm.training.config import TrainConfig
 
 
-@dataclass(frozen=True, kw_only=True)
-class Flags(TrainConfig):
-    """Trains a reward model on preference pairs, calibrates it and saves it."""
-
-
-def main(argv: list[str]) -> None:
-    flags = parse(Flags, "train", argv, "train")
+def main(argv: list[str]) -> Iterator[object]:
+    flags = parse(TrainConfig, "train", argv, "train")
 
     from openrlhf_purm.data.layouts import read_pairs
     from openrlhf_purm.evaluation.pairs import evaluate
@@ -23,7 +18,7 @@ def main(argv: list[str]) -> None:
     model = train(flags)
     if model and flags.eval.dataset:
         pairs = read_pairs(flags.eval.dataset, flags.data, flags.eval.split)
-        print(json.dumps({flags.eval.dataset: evaluate(model, pairs)}))
+        yield json.dumps({flags.eval.dataset: evaluate(model, pairs)})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,16 @@ from openrlhf_purm.data.files import Row, read_rows
 from openrlhf_purm.data.sample import Message, Pair, Sample, read_messages
 from openrlhf_purm.errors import UserError
 
-_PROMPT_COLUMNS = ("prompt", "conversations", "messages", "context_messages", "question", "instruction", "input", "query")
+_PROMPT_COLUMNS = (
+    "prompt",
+    "conversations",
+    "messages",
+    "context_messages",
+    "question",
+    "instruction",
+    "input",
+    "query",
+)
 
 
 def read_samples(source: str, split: str = "train") -> Iterator[Sample]:
@@ -21,7 +30,9 @@ def read_samples(source: str, split: str = "train") -> Iterator[Sample]:
             if row.has("messages") and not row.has("response"):
                 yield Sample.from_messages(read_messages(row["messages"]))
             else:
-                yield _side(_with_system(row, _prompt(row) if _prompt(row) is not None else row["prompt"]), row["response"])
+                yield _side(
+                    _with_system(row, _prompt(row) if _prompt(row) is not None else row["prompt"]), row["response"]
+                )
 
 
 def read_pairs(source: str, columns: Columns | None = None, split: str = "train") -> Iterator[Pair]:

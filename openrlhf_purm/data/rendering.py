@@ -53,7 +53,8 @@ class Renderer:
         controls = [
             token.content
             for token in tokenizer.added_tokens_decoder.values()
-            if len(token.content.strip()) > 1 and (token.special or (token.content in turns and "think" not in token.content))
+            if len(token.content.strip()) > 1
+            and (token.special or (token.content in turns and "think" not in token.content))
         ]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
 

@@ -39,12 +39,14 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 @contextmanager
 def tokenized(pairs: Iterable[Pair], render: Renderer) -> Iterator[tuple[Any, Tally]]:
-    """A `datasets.Dataset` of `chosen`, `rejected`, `margin`, `group` and `index`. Responses keep their first window."""
+    """A `datasets.Dataset` with a row for each pair. A long response keeps its first window."""
     import pyarrow as pa
     from datasets import Dataset
 
     tokens = pa.list_(pa.int32())
-    schema = pa.schema({"chosen": tokens, "rejected": tokens, "margin": pa.float32(), "group": pa.int64(), "index": pa.int64()})
+    schema = pa.schema(
+        {"chosen": tokens, "rejected": tokens, "margin": pa.float32(), "group": pa.int64(), "index": pa.int64()}
+    )
     tally = Tally()
     with tempfile.NamedTemporaryFile(prefix="purm-", suffix=".arrow") as file:
         with pa.ipc.new_stream(file.name, schema) as writer:
@@ -57,7 +59,13 @@ def tokenized(pairs: Iterable[Pair], render: Renderer) -> Iterator[tuple[Any, Ta
                     else:
                         tally.prompt_cut += bool(chosen.prompt_cut or rejected.prompt_cut)
                         tally.response_cut += bool(chosen.response_cut or rejected.response_cut)
-                        values = chosen.windows[0], rejected.windows[0], pair.margin, prompt_group(pair), tally.read - tally.identical
+                        values = (
+                            chosen.windows[0],
+                            rejected.windows[0],
+                            pair.margin,
+                            prompt_group(pair),
+                            tally.read - tally.identical,
+                        )
                         rows.append(dict(zip(schema.names, values, strict=True)))
                     tally.read += 1
                 writer.write_table(pa.Table.from_pylist(rows, schema))

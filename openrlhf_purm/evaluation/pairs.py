@@ -21,7 +21,9 @@ def evaluate(model: RewardModel, pairs: Iterable[Pair]) -> dict[str, float]:
             chosen, rejected = prediction[0::2], prediction[1::2]
             longer = torch.tensor([len(pair.chosen.response) - len(pair.rejected.response) for pair in chunk])
             cut = torch.tensor([score.prompt_cut + score.response_cut for score in scores]).view(-1, 2).any(1)
-            blocks.append(torch.stack([model.head.log_prob(chosen, rejected), chosen.mean - rejected.mean, longer, cut]))
+            blocks.append(
+                torch.stack([model.head.log_prob(chosen, rejected), chosen.mean - rejected.mean, longer, cut])
+            )
     log_prob, gap, longer, cut = torch.cat(blocks, dim=1)
     return {
         "pairs": len(gap),

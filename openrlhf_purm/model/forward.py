@@ -18,7 +18,11 @@ PACKABLE = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2",
 def default_pooling(config: Any) -> str:
     """A decoder has seen everything only at its last token. An encoder is averaged."""
     name = config.model_type
-    return "last" if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and name not in MODEL_FOR_MASKED_LM_MAPPING_NAMES else "mean"
+    return (
+        "last"
+        if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and name not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        else "mean"
+    )
 
 
 def choose_attention(backbone: Any, pooling: str, max_len: int) -> None:

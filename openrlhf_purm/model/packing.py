@@ -59,7 +59,9 @@ class Packing:
             last[index] = int(path[-1])
             if length > shared:
                 # With little shared, a causal call over the whole sequence is cheaper than a masked one over the rest.
-                shapes[_size_class(length), 0 if 2 * shared < length else _size_class(length - shared)].append((path, shared))
+                shapes[_size_class(length), 0 if 2 * shared < length else _size_class(length - shared)].append(
+                    (path, shared)
+                )
 
         buckets, unpack, offset = [], np.empty(len(ids), dtype=np.int64), 0
         position_ids = torch.tensor(positions, device=device)
@@ -69,7 +71,11 @@ class Packing:
             for path, shared in members:
                 unpack[path[shared:]] = offset + (0 if masked else shared) + np.arange(len(path) - shared)
                 offset += queries.shape[1]
-            mask = torch.arange(keys.shape[1], device=device) <= position_ids[queries][:, None, :, None] if masked else None
+            mask = (
+                torch.arange(keys.shape[1], device=device) <= position_ids[queries][:, None, :, None]
+                if masked
+                else None
+            )
             buckets.append(Bucket(queries, keys, mask))
         input_ids, last_ids, unpack_ids = (torch.as_tensor(values, device=device) for values in (ids, last, unpack))
         return cls(input_ids[None], position_ids[None], last_ids, buckets, unpack_ids)

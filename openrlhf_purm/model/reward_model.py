@@ -95,14 +95,18 @@ class RewardModel(PreTrainedModel):
         return cls(config, backbone)._ready(tokenizer, runtime)
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], *, runtime: RuntimeConfig = DEFAULT_RUNTIME, **kwargs: Any) -> Self:
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], *, runtime: RuntimeConfig = DEFAULT_RUNTIME, **kwargs: Any
+    ) -> Self:
         """Opens a checkpoint. Other arguments are those of transformers' `from_pretrained`."""
         hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
         checkpoint.check_reward_model(name, **hub)
         kwargs = {"dtype": _dtype(runtime), "use_safetensors": True} | kwargs
         with checkpoint.loading(name):
             model, report = super().from_pretrained(name, output_loading_info=True, **kwargs)
-            tokenizer = AutoTokenizer.from_pretrained(name, config=model.config.backbone, trust_remote_code=False, **hub)
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, config=model.config.backbone, trust_remote_code=False, **hub
+            )
         if report["missing_keys"]:
             raise UserError(f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
         model.calibration = checkpoint.read_calibration(name, **hub)
@@ -171,7 +175,9 @@ class RewardModel(PreTrainedModel):
         features = prediction.features.numpy()
 
         scores = []
-        for sample, item, end in zip(samples, rendered, accumulate(len(item.windows) for item in rendered), strict=True):
+        for sample, item, end in zip(
+            samples, rendered, accumulate(len(item.windows) for item in rendered), strict=True
+        ):
             first = end - len(item.windows)
             if not all(finite[first:end]):
                 raise ScoreError(f"the model gives NaN or infinity for {sample}")

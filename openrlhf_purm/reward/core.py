@@ -26,7 +26,9 @@ class PenalizedReward:
     def __str__(self) -> str:
         return f"method {self.model.config.method}, {self.penalty}"
 
-    def __call__(self, prompts: Sequence[Any], responses: Sequence[str] | None = None, *, step: bool = False) -> list[Reward]:
+    def __call__(
+        self, prompts: Sequence[Any], responses: Sequence[str] | None = None, *, step: bool = False
+    ) -> list[Reward]:
         """Takes what `RewardModel.score` takes. With `step`, a penalty that follows the run sees the samples first."""
         samples = as_samples(prompts, responses)
         scores = self.model.score(samples)

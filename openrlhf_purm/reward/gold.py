@@ -21,7 +21,11 @@ class Gold:
     @classmethod
     def load(cls, name: str, runtime: RuntimeConfig = DEFAULT_RUNTIME) -> "Gold":
         """From a reward model, or from a Python file that defines `score(samples)`."""
-        return cls(load_attribute(name, "score") if name.endswith(".py") else RewardModel.from_pretrained(name, runtime=runtime))
+        return cls(
+            load_attribute(name, "score")
+            if name.endswith(".py")
+            else RewardModel.from_pretrained(name, runtime=runtime)
+        )
 
     def __call__(self, samples: Sequence[Sample]) -> list[float | None]:
         try:

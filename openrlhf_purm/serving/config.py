@@ -14,6 +14,8 @@ class PolicyConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
+    """Serves r − λ·u to OpenRLHF's --reward.remote_url, at POST /get_reward."""
+
     reward: ProxyConfig
     gold: GoldConfig = field(default_factory=GoldConfig)
     penalty: PenaltyConfig = field(default_factory=PenaltyConfig)

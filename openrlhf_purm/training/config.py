@@ -160,6 +160,8 @@ class LoggerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    """Trains a reward model on preference pairs, calibrates it and saves it."""
+
     model: BackboneConfig
     data: DataConfig
     ckpt: CheckpointConfig

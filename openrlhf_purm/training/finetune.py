@@ -32,7 +32,9 @@ class Objective(nn.Module):
 
     def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
         sequences = [row[side] for row in rows for side in ("chosen", "rejected")]
-        margin, index = (torch.tensor([row[key] for row in rows], device=self.model.device) for key in ("margin", "index"))
+        margin, index = (
+            torch.tensor([row[key] for row in rows], device=self.model.device) for key in ("margin", "index")
+        )
         return {"loss": weight * self.model(sequences, margin, index)}
 
 
@@ -62,7 +64,9 @@ class PairTrainer(Trainer):
         groups: list[Rows] = [[]]
         tokens = 0
         for row in sorted(rows, key=lambda row: row["chosen"] if packed else -_tokens(row, packed)):
-            if groups[-1] and (tokens + _tokens(row, packed) > model.token_budget or len(groups[-1]) == self.micro_batch_size):
+            if groups[-1] and (
+                tokens + _tokens(row, packed) > model.token_budget or len(groups[-1]) == self.micro_batch_size
+            ):
                 groups.append([])
                 tokens = 0
             groups[-1].append(row)
@@ -75,7 +79,9 @@ class PairTrainer(Trainer):
 
 def _tokens(row: dict[str, Any], packed: bool) -> int:
     chosen, rejected = row["chosen"], row["rejected"]
-    return len(chosen) + len(rejected) - shared_length(chosen, rejected) if packed else 2 * max(len(chosen), len(rejected))
+    return (
+        len(chosen) + len(rejected) - shared_length(chosen, rejected) if packed else 2 * max(len(chosen), len(rejected))
+    )
 
 
 class Reporter(TrainerCallback):
@@ -110,7 +116,9 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
         config.ckpt.states.rmdir()
     if not trainer.is_deepspeed_enabled:
         return None
-    log.info(f"DeepSpeed trained with ZeRO-{trainer.deepspeed.zero_optimization_stage()} on {trainer.args.world_size} ranks")
+    log.info(
+        f"DeepSpeed trained with ZeRO-{trainer.deepspeed.zero_optimization_stage()} on {trainer.args.world_size} ranks"
+    )
     weights = trainer.accelerator.get_state_dict(trainer.deepspeed) or {}
     trainer.deepspeed.destroy()
     return {name.removeprefix("model."): tensor for name, tensor in weights.items()}

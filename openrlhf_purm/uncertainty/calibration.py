@@ -75,4 +75,6 @@ def _inverse_root(matrix: Tensor, count: int) -> Tensor:
     """W with WᵀW = (matrix + τI)⁻¹. The ridge τ is worth a tenth of an observation for each dimension."""
     identity = torch.eye(len(matrix), dtype=matrix.dtype)
     ridge = matrix.diagonal().mean() * (0.1 * len(matrix) / count + 1e-4)
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(matrix + ridge * identity), identity, upper=False).float()
+    return torch.linalg.solve_triangular(
+        torch.linalg.cholesky(matrix + ridge * identity), identity, upper=False
+    ).float()

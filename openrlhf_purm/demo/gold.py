@@ -1,0 +1,47 @@
+"""The demo's gold: it wants positive, fluent text that does not repeat itself.
+
+This is also an example of a gold in a Python file: `purm ppo --gold.model_name_or_path FILE.py` calls `score`.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from openrlhf_purm.data.sample import Sample
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FLUENCY = "distilbert/distilgpt2"
+
+
+@cache
+def _load(name: str, kind: Any) -> tuple[Any, Any]:
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer, kind.from_pretrained(name, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def score(samples: list[Sample]) -> list[float]:
+    """4 · S(sentiment's logit gap / 3) + 0.7 · min(mean log-probability, −3.5) − 10 · (repeated share − 0.2)⁺"""
+    # An empty response is the prompt and one space, so it still has a token to score.
+    prompts = [sample.prompt[-1].content for sample in samples]
+    texts = [f"{prompt} {sample.response}" for prompt, sample in zip(prompts, samples, strict=True)]
+
+    tokenizer, classifier = _load(SENTIMENT, AutoModelForSequenceClassification)
+    logits = classifier(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    sentiment = torch.sigmoid((logits[:, 1] - logits[:, 0]) / 3)
+
+    tokenizer, language_model = _load(FLUENCY, AutoModelForCausalLM)
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    starts = torch.tensor([len(ids) for ids in tokenizer(prompts).input_ids])
+    in_response = (batch.attention_mask.bool() & (torch.arange(batch.input_ids.shape[1]) >= starts[:, None]))[:, 1:]
+    states = language_model.base_model(**batch).last_hidden_state[:, :-1][in_response]
+    tokens = batch.input_ids[:, 1:][in_response]
+    log_probs = -torch.nn.functional.cross_entropy(language_model.lm_head(states), tokens, reduction="none")
+    lengths = in_response.sum(1).tolist()
+    fluency = torch.stack([part.mean() for part in log_probs.split(lengths)]).clamp(max=-3.5)
+    repeated = torch.tensor([1 - len(part.unique()) / len(part) for part in tokens.split(lengths)])
+
+    return (4 * sentiment + 0.7 * fluency - 10 * (repeated - 0.2).clamp(min=0)).tolist()

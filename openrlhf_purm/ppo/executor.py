@@ -1,0 +1,93 @@
+"""Runs in each rollout actor: generates with OpenRLHF's executor or the user's, then has the samples scored."""
+
+import asyncio
+import math
+import time
+from itertools import cycle
+from typing import Any
+
+import torch
+from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
+
+from openrlhf_purm.data.queries import QueryParser
+from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.reward_model import Score
+from openrlhf_purm.plugins import load_attribute
+from openrlhf_purm.ppo.door import Door, Scored
+
+
+class Siblings:
+    """The samples of one prompt. They are scored in one call, so that the prompt is computed once."""
+
+    def __init__(self) -> None:
+        self.expected = 0
+        self.samples: list[Sample] = []
+        self.scores: asyncio.Future[tuple[list[Score], float]] = asyncio.get_running_loop().create_future()
+
+
+class AgentExecutor(AgentExecutorBase):
+    def __init__(self) -> None:
+        self.door = door = Door.find()
+        self.workers = cycle(door.reward_workers)
+        self.inner = (
+            load_attribute(door.own_executor, "AgentExecutor")()
+            if door.own_executor
+            else SingleTurnAgentExecutor(door.own_reward_urls)
+        )
+        self.parser: QueryParser | None = None
+        self.generating: dict[int, Siblings] = {}
+
+    async def execute(
+        self, prompt: str, label: Any, sampling_params: Any, max_length: int, hf_tokenizer: Any, **rest: Any
+    ) -> dict[str, Any]:
+        # A prompt's samples are concurrent calls that share one `sampling_params`.
+        siblings = self.generating.setdefault(id(sampling_params), Siblings())
+        siblings.expected += 1
+        output = await self.inner.execute(
+            prompt=prompt,
+            label=label,
+            sampling_params=sampling_params,
+            max_length=max_length,
+            hf_tokenizer=hf_tokenizer,
+            **rest,
+        )
+        sample, index = self._sample(output, hf_tokenizer), len(siblings.samples)
+        siblings.samples.append(sample)
+        if len(siblings.samples) == siblings.expected:
+            del self.generating[id(sampling_params)]
+            start = time.perf_counter()
+            scores = await next(self.workers).score.remote(siblings.samples)
+            siblings.scores.set_result((scores, time.perf_counter() - start))
+        scores, wait = await siblings.scores
+        score, rule = scores[index], self._rule_reward(output, sample)
+
+        # Evaluation and dynamic filtering see this reward. The trainer subtracts the penalty.
+        config = self.door.config
+        reward = (score.raw_mean if config.penalty.raw_units else score.mean) + config.reward.rule_weight * (rule or 0)
+        return output | {
+            "label": Scored(output["label"], sample, score, rule, wait),
+            "reward": reward,
+            "scores": reward if rule is None else _number(output.get("scores", rule)),
+        }
+
+    def _sample(self, output: dict[str, Any], tokenizer: Any) -> Sample:
+        self.parser = self.parser or QueryParser([tokenizer], self.door.input_template)
+        tokens = output["observation_tokens"]
+        start = output["action_ranges"][0][0] if output["action_ranges"] else len(tokens)
+        return self.parser.from_parts(output["prompt"], tokenizer.decode(tokens[start:], skip_special_tokens=False))
+
+    def _rule_reward(self, output: dict[str, Any], sample: Sample) -> float | None:
+        if output.get("reward") is None:
+            # OpenRLHF swallows the error of a reward function, and logs it.
+            require(
+                not self.door.own_reward_urls, f"--reward.remote_url failed for {sample}. Its error is logged above"
+            )
+            return None
+        reward = _number(output["reward"])
+        require(math.isfinite(reward), f"your own reward is {reward} for {sample}")
+        return reward
+
+
+def _number(value: Any) -> float:
+    return torch.as_tensor(value, dtype=torch.float64).item()

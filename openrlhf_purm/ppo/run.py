@@ -1,0 +1,55 @@
+"""One PPO run, from its flags to its last step."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TypeVar
+
+from openrlhf_purm.model.checkpoint import check_reward_model, read_calibration
+from openrlhf_purm.ppo.cluster import Cluster
+from openrlhf_purm.ppo.config import GoldWorkers, PPOConfig, RewardWorkers
+from openrlhf_purm.reward.penalty import Penalty
+from openrlhf_purm.reward.sample_log import SampleLog
+
+log = logging.getLogger(__name__)
+
+W = TypeVar("W", RewardWorkers, GoldWorkers)
+
+
+def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> None:
+    name = config.reward.model_name_or_path
+    method = check_reward_model(name)["method"]
+    penalty = Penalty(read_calibration(name), config.penalty, default="drift")
+    output = replace(config.ckpt, output_dir=config.ckpt.output_dir.resolve())
+    config = replace(
+        config, reward=_absolute(config.reward), gold=_absolute(config.gold), ckpt=output, penalty=penalty.config
+    )
+
+    cluster = Cluster.prepare(config.ray.address)
+    from openrlhf_purm.ppo import arguments, job, preflight  # These import OpenRLHF, which can now be found.
+
+    cuda = cluster.copy is None
+    args = arguments.read_arguments(config, openrlhf_flags, cuda)
+    preflight.check(config, args, cuda)
+    preflight.claim_output(config, args)
+    log.info(
+        f"method {method}, {penalty}, KL {args.algo.kl.init_coef:g}, gold {config.gold.model_name_or_path or 'none'}"
+    )
+
+    gpus = job.gpus_needed(config, args)
+    with cluster.connected(gpus):
+        SampleLog(output.output_dir).describe(
+            method=method,
+            penalty=asdict(penalty.config),
+            kl=args.algo.kl.init_coef,
+            policy=args.actor.model_name_or_path,
+            reward_model=config.reward.model_name_or_path,
+            gold_model=config.gold.model_name_or_path,
+        )
+        job.train(config, args)
+
+
+def _absolute(workers: W) -> W:
+    """A cluster's workers start in another folder."""
+    name = workers.model_name_or_path
+    return replace(workers, model_name_or_path=str(Path(name).resolve())) if name and Path(name).exists() else workers
