@@ -36,6 +36,7 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
     argv = sys.argv[1:] if argv is None else argv
     results = sys.stdout
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

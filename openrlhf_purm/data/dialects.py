@@ -39,6 +39,8 @@ class Dialect:
         markers |= {str(token) for token in tokenizer.added_tokens_decoder.values() if str(token).strip()} & set(
             tokenizer.tokenize(closing)
         )
+        if tokenizer.bos_token and tokenizer.bos_token in to_assistant:  # It opens every turn, as part of its header.
+            markers.discard(tokenizer.bos_token)
         headers = {trim(to_user, markers): "user", trim(to_assistant, markers): "assistant"}
         try:
             system = trim(gaps("system", "user")[0], markers)

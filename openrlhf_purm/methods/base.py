@@ -43,7 +43,7 @@ class PairBatch:
 class Method(nn.Module):
     """A head and its loss. The keyword arguments of `__init__` are its `--rm.options`."""
 
-    frozen_lr: ClassVar[float] = 3e-4
+    frozen_lr: ClassVar[float] = 1e-3
     """The default learning rate on a frozen backbone's standardised states."""
 
     def __init__(self, width: int) -> None:

@@ -52,6 +52,8 @@ class BNRM(Method):
     taken to the prior Gamma(`alpha`, `beta`). Inference uses the means.
     """
 
+    frozen_lr = 1e-4
+
     def __init__(
         self,
         width: int,

@@ -26,6 +26,7 @@ _EVERYWHERE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # What OpenRLHF sets when it starts Ray itself.
     "TOKENIZERS_PARALLELISM": "true",

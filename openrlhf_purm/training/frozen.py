@@ -7,6 +7,7 @@ from itertools import islice
 from math import ceil
 
 import torch
+from torch import Tensor
 
 from openrlhf_purm.methods.base import Method
 from openrlhf_purm.model.reward_model import RewardModel
@@ -16,8 +17,11 @@ from openrlhf_purm.training.states import PairStates
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = 0.2
-CHECK_EVERY, PATIENCE, MAX_CHECKS = 10, 15, 1000
+FOLDS, ENOUGH_PROMPTS = 5, 200
+"""A fifth of the prompts is held out. Where that is too few to judge by, other fifths take turns."""
+CHECK_EVERY, PATIENCE = 10, 10
+MAX_EPOCHS, MAX_STEPS = 20, 400
+"""A trial ends at the later of the two."""
 
 
 def fit_head(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> None:
@@ -35,22 +39,33 @@ def fit_head(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamC
 
 
 def _trial(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> int:
-    """The number of steps after which a copy of the head has the lowest NLL on prompts that it has not seen."""
-    groups = data.group if len(data.group.unique()) >= 1 / HELD_OUT else torch.arange(len(data))
+    """The number of steps after which copies of the head have the lowest NLL on prompts that they have not seen."""
+    groups = data.group if len(data.group.unique()) >= FOLDS else torch.arange(len(data))
     distinct = groups.unique()
-    held = torch.isin(groups, distinct[torch.randperm(len(distinct))[: ceil(HELD_OUT * len(distinct))]])
-    head, test = copy.deepcopy(model.head), data.select(held)
-    states = model.standardize(test.states.to(model.device))
+    distinct = distinct[torch.randperm(len(distinct))]
+    folds = min(FOLDS, len(distinct), ceil(ENOUGH_PROMPTS * FOLDS / len(distinct)))
+    trials = [_held_out_nll(model, data, torch.isin(groups, distinct[k::FOLDS]), loop, adam) for k in range(folds)]
+    limit = max(MAX_STEPS, MAX_EPOCHS * len(data) / loop.batch_size) / CHECK_EVERY
     losses: list[float] = []
     with progress("Choosing when to stop", None):
-        for _ in islice(_steps(model, head, data.select(~held), loop, adam), CHECK_EVERY - 1, None, CHECK_EVERY):
-            with torch.no_grad():
-                prediction = head.eval()(states)
-                losses.append(-float(head.log_prob(prediction[test.pairs[:, 0]], prediction[test.pairs[:, 1]]).mean()))
+        for nlls in zip(*trials, strict=True):
+            losses.append(sum(nlls))
             best = losses.index(min(losses)) + 1
-            if len(losses) >= min(MAX_CHECKS, best + max(PATIENCE, best // 2)):
+            if len(losses) >= min(limit, best + max(PATIENCE, best // 2)):
                 break
     return best * CHECK_EVERY
+
+
+def _held_out_nll(
+    model: RewardModel, data: PairStates, held: Tensor, loop: LoopConfig, adam: AdamConfig
+) -> Iterator[float]:
+    head, test = copy.deepcopy(model.head), data.select(held)
+    states = model.standardize(test.states.to(model.device))
+    for _ in islice(_steps(model, head, data.select(~held), loop, adam), CHECK_EVERY - 1, None, CHECK_EVERY):
+        with torch.no_grad():
+            prediction = head.eval()(states)
+            nll = -head.log_prob(prediction[test.pairs[:, 0]], prediction[test.pairs[:, 1]]).sum()
+        yield float(nll)
 
 
 def _steps(model: RewardModel, head: Method, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> Iterator[None]:

@@ -1,0 +1,92 @@
+import json
+import random
+import shlex
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from openrlhf_purm.cli.main import COMMANDS
+
+ROOT = Path(__file__).parent.parent
+PURM = str(Path(sys.executable).with_name("purm"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-14m"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+GOOD = ["great", "wonderful", "kind", "clear"]
+BAD = ["awful", "rude", "broken", "wrong"]
+FILLER = ["the", "answer", "seems", "to", "be", "quite", "really", "very", "and", "so"]
+
+
+def tiny_config(model_type, vocab_size=100, **overrides):
+    sizes = {
+        "vocab_size": vocab_size,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "initializer_range": 0.1,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if model_type in ("gpt_neox", "gpt2"):
+        del sizes["num_key_value_heads"], sizes["head_dim"]
+    return AutoConfig.for_model(model_type, **sizes | overrides)
+
+
+def save_backbone(folder, model_type, tokenizer_name, **overrides):
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    config = tiny_config(model_type, len(tokenizer), eos_token_id=tokenizer.eos_token_id, **overrides)
+    (AutoModel if "bert" in model_type else AutoModelForCausalLM).from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def preference_rows(count, seed):
+    """The chosen response ends in kind words, and the rejected one in unkind words."""
+    rng = random.Random(seed)
+
+    def text(words):
+        return " ".join([*rng.choices(FILLER, k=rng.randint(0, 3)), *rng.choices(words, k=3)])
+
+    return [
+        {"prompt": f"Question {rng.randrange(10**4)}?", "chosen": text(GOOD), "rejected": text(BAD)}
+        for _ in range(count)
+    ]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def call(line):
+    """Runs a `purm` command in this process, and returns its results."""
+    name, *argv = shlex.split(line)
+    return [str(result) for result in import_module(f"openrlhf_purm.cli.{COMMANDS[name][0]}").main(argv)]
+
+
+def shell(line, **kwargs):
+    """Runs a `purm` command as a user would."""
+    return subprocess.run([PURM, *shlex.split(line)], capture_output=True, text=True, timeout=600, **kwargs)
+
+
+def train_rm(backbone, data, out, flags=""):
+    call(f"train --model.model_name_or_path {backbone} --data.dataset {data} --ckpt.output_dir {out} {flags}")
+    return str(out)
+
+
+def means(model, prompts, responses=None):
+    return [score.mean for score in model.score(prompts, responses)]
