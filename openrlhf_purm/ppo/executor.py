@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable
 from itertools import cycle
 from typing import Any
 
@@ -11,7 +12,7 @@ from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
 
 from openrlhf_purm.data.queries import QueryParser
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.errors import require
+from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.model.reward_model import Score
 from openrlhf_purm.plugins import load_attribute
 from openrlhf_purm.ppo.door import Door, Scored
@@ -26,6 +27,25 @@ class Siblings:
         self.scores: asyncio.Future[tuple[list[Score], float]] = asyncio.get_running_loop().create_future()
 
 
+class OwnReward(SingleTurnAgentExecutor):
+    """OpenRLHF's executor, which swallows the error of a reward function or URL. This one remembers it."""
+
+    error: Exception | None = None
+
+    async def _fetch_rewards_via_func(self, *arguments: Any) -> Any:
+        return await self._remember(super()._fetch_rewards_via_func(*arguments))
+
+    async def _fetch_rewards_via_http(self, *arguments: Any) -> Any:
+        return await self._remember(super()._fetch_rewards_via_http(*arguments))
+
+    async def _remember(self, fetch: Awaitable[Any]) -> Any:
+        try:
+            return await fetch
+        except Exception as error:
+            self.error = error
+            raise
+
+
 class AgentExecutor(AgentExecutorBase):
     def __init__(self) -> None:
         self.door = door = Door.find()
@@ -33,7 +53,7 @@ class AgentExecutor(AgentExecutorBase):
         self.inner = (
             load_attribute(door.own_executor, "AgentExecutor")()
             if door.own_executor
-            else SingleTurnAgentExecutor(door.own_reward_urls)
+            else OwnReward(door.own_reward_urls)
         )
         self.parser: QueryParser | None = None
         self.generating: dict[int, Siblings] = {}
@@ -79,10 +99,9 @@ class AgentExecutor(AgentExecutorBase):
 
     def _rule_reward(self, output: dict[str, Any], sample: Sample) -> float | None:
         if output.get("reward") is None:
-            # OpenRLHF swallows the error of a reward function, and logs it.
-            require(
-                not self.door.own_reward_urls, f"--reward.remote_url failed for {sample}. Its error is logged above"
-            )
+            if self.door.own_reward_urls:
+                cause = repr(self.inner.error) if self.inner.error else "its reply has no `rewards`"
+                raise UserError(f"--reward.remote_url failed for {sample}: {cause}")
             return None
         reward = _number(output["reward"])
         require(math.isfinite(reward), f"your own reward is {reward} for {sample}")

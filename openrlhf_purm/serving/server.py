@@ -17,11 +17,15 @@ log = logging.getLogger(__name__)
 BACKLOG = 8192
 
 
-def serve(config: ServeConfig) -> None:
-    # OpenRLHF opens a connection for every sample of a step at once, which is more than the usual 1,024 files.
+def raise_file_limit() -> None:
+    """OpenRLHF opens a connection for every sample of a step at once, which is more than the usual 1,024 files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 8 * BACKLOG if hard == resource.RLIM_INFINITY else min(hard, 8 * BACKLOG)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def serve(config: ServeConfig) -> None:
+    raise_file_limit()
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         listener = socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
