@@ -38,7 +38,7 @@ def purm(command: str, flags: dict[str, object]) -> None:
         sys.exit(status)
 
 
-# 1. Two reward models that share no prompt. PPO will see only the proxy, which is a PURM unless a preset says otherwise.
+# 1. Two reward models that share no prompt. PPO sees only the proxy: a PURM, unless a preset says otherwise.
 training = {
     "model.model_name_or_path": args.backbone,
     "data.dataset": args.pairs,

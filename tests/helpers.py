@@ -1,6 +1,8 @@
 import json
+import os
 import random
 import shlex
+import socket
 import subprocess
 import sys
 from importlib import import_module
@@ -75,7 +77,7 @@ def read_jsonl(path):
 def call(line):
     """Runs a `purm` command in this process, and returns its results."""
     name, *argv = shlex.split(line)
-    return [str(result) for result in import_module(f"openrlhf_purm.cli.{COMMANDS[name][0]}").main(argv)]
+    return [str(result) for result in import_module(f"openrlhf_purm.cli.{COMMANDS[name][0]}").main(argv) or ()]
 
 
 def shell(line, **kwargs):
@@ -90,3 +92,17 @@ def train_rm(backbone, data, out, flags=""):
 
 def means(model, prompts, responses=None):
     return [score.mean for score in model.score(prompts, responses)]
+
+
+def launcher_environment():
+    """Two CPU ranks on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "DS_ACCELERATOR": "cpu",
+        "LOCAL_SIZE": "2",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "LAUNCH_FLAGS": f"--num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
+    }

@@ -56,7 +56,8 @@ def test_the_command_line_beats_a_config_file_which_beats_a_preset(tmp_path):
 
 def test_ppo_hands_other_flags_to_openrlhf_whether_typed_or_from_a_file(tmp_path):
     (tmp_path / "a.yaml").write_text("reward: {model_name_or_path: rm, clip_range: [-5, 5]}")
-    line = f"--config {tmp_path / 'a.yaml'} --preset purm-paper --train.colocate_all --ckpt.output_dir o --actor.adam.lr=1e-6"
+    line = f"--config {tmp_path / 'a.yaml'} --preset purm-paper --train.colocate_all"
+    line += " --ckpt.output_dir o --actor.adam.lr=1e-6"
     config, rest = parse_known(PPOConfig, "ppo", line.split(), "reward")
     penalty = config.penalty
     assert (penalty.uncertainty, penalty.window, penalty.weight, penalty.raw_units) == ("overlap", 10**6, 10, True)

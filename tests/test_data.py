@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from openrlhf_purm import RewardModel
 from openrlhf_purm.data.config import Columns, DataConfig
 from openrlhf_purm.data.dialects import make_sample
-from openrlhf_purm.data.layouts import make_pair, read_pairs
+from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.sample import Pair
 from openrlhf_purm.data.selection import training_pairs
+from openrlhf_purm.data.sides import two_sides
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError
 from tests.helpers import preference_rows, write_jsonl
@@ -21,6 +23,10 @@ from tests.helpers import preference_rows, write_jsonl
 ROWS = [{"prompt": "Où?", "chosen": "Ici.", "rejected": "Là."}, {"prompt": "Why?", "chosen": "So.", "rejected": "No."}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 EXPECTED = [Pair(*(make_sample(row["prompt"], row[side]) for side in ("chosen", "rejected"))) for row in ROWS]
+
+
+def make_pair(*cells):
+    return Pair(*two_sides(*cells))
 
 
 def user(text):
@@ -130,9 +136,10 @@ def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(purm)
         make_pair("Hi", long + "a", long + "b"),
         make_pair(long, "a", "b"),
     ]
-    with tokenized(pairs, RewardModel.from_pretrained(purm).render) as (data, tally):
+    tally = Tally()
+    with tokenized(pairs, RewardModel.from_pretrained(purm).render, tally) as data:
         assert data["index"][:] == [0, 1, 2]
-    assert (tally.read, tally.identical, tally.prompt_cut) == (5, 2, 1)
+    assert "dropped 2 whose sides have the same tokens; kept 3 pairs; cut the prompt of 1 " in str(tally)
 
 
 def test_halves_share_no_prompt_and_lose_no_pair(tmp_path):

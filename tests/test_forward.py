@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoModel
 
 from openrlhf_purm.model import forward
+from openrlhf_purm.model.onednn import fast_linears
 from openrlhf_purm.model.packing import Packing, packed_batches
 from tests.helpers import tiny_config
 
@@ -25,7 +26,7 @@ def both(model_type, **overrides):
     torch.manual_seed(0)
     reference = AutoModel.from_config(tiny_config(model_type, **overrides), attn_implementation="eager").eval()
     fast = copy.deepcopy(reference)
-    pooling = forward.default_pooling(fast.config)
+    pooling = forward.default_pooling(model_type)
     forward.choose_attention(fast, pooling, max_len=256)
     return reference, fast, pooling
 
@@ -57,7 +58,7 @@ def test_states_and_gradients_equal_the_plain_pass(model_type, overrides, packed
     reference, fast, pooling = both(model_type, **overrides)
     assert forward.is_packed(fast) == packed
     sequences = rollouts()
-    expected, found = plain(reference, sequences, pooling), forward.pooled_states(fast, sequences, pooling)
+    expected, found = plain(reference, sequences, pooling), forward.run(fast, sequences, pooling).pooled
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
     direction = torch.randn_like(expected)
@@ -67,6 +68,15 @@ def test_states_and_gradients_equal_the_plain_pass(model_type, overrides, packed
         torch.testing.assert_close(ours.grad, theirs.grad, atol=3e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
+@torch.no_grad()
+def test_onednn_equals_the_plain_pass(model_type):
+    reference, fast, pooling = both(model_type)
+    with fast_linears(fast):
+        found = forward.run(fast, rollouts(), pooling).pooled
+    torch.testing.assert_close(found, plain(reference, rollouts(), pooling), atol=2e-5, rtol=1e-4)
+
+
 LLAMA = both("llama")
 
 
@@ -74,7 +84,7 @@ LLAMA = both("llama")
 @torch.no_grad()
 def test_any_tree_of_prefixes_equals_the_plain_pass(sequences):
     reference, fast, pooling = LLAMA
-    found = forward.pooled_states(fast, sequences, pooling)
+    found = forward.run(fast, sequences, pooling).pooled
     torch.testing.assert_close(found, plain(reference, sequences, pooling), atol=2e-5, rtol=1e-4)
 
 

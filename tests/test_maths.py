@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
-from openrlhf_purm.evaluation.pairs import calibration_error
+from openrlhf_purm.evaluation.metrics import calibration_error
+from openrlhf_purm.methods import Labels
 from openrlhf_purm.methods.bnrm import BNRM, Weibull
 from openrlhf_purm.methods.purm import MAX_SIGMA, MIN_SIGMA, PURM, log_expected_sigmoid
 from openrlhf_purm.uncertainty.overlap import bhattacharyya
@@ -88,7 +89,9 @@ def test_bnrm_loss_and_gradients_are_finite_with_every_factor_dead():
     head = BNRM(4, factors=8, mlp_width=16)
     head.phi_mean.data.fill_(-1)
     head.theta_mean[-1].bias.data.fill_(-100)
-    loss = head.objective(torch.randn(5, 2, 4), torch.zeros(5), torch.ones(5, 2), torch.arange(5))
+    loss = head.objective(
+        torch.randn(5, 2, 4), Labels(torch.ones(5), torch.zeros(5), torch.ones(5, 2), torch.arange(5))
+    )
     loss.backward()
     assert loss.isfinite()
     assert all(parameter.grad.isfinite().all() for parameter in head.parameters())

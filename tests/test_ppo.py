@@ -183,7 +183,8 @@ def test_a_failing_reward_function_stops_the_run_with_its_cause(base, tmp_path):
     (tmp_path / "rule.py").write_text(
         "def reward_func(queries, prompts, labels):\n    raise KeyError('no such answer')"
     )
-    line = f"{base} --ckpt.output_dir {tmp_path / 'out'} --algo.advantage.estimator rloo --reward.remote_url {tmp_path / 'rule.py'}"
+    line = f"{base} --ckpt.output_dir {tmp_path / 'out'} --algo.advantage.estimator rloo"
+    line += f" --reward.remote_url {tmp_path / 'rule.py'}"
     command = Watched(line, tmp_path / "log").until()
     assert command.process.returncode == 1
     assert command.survivors() == []

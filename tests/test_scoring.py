@@ -73,7 +73,7 @@ def test_one_bos_and_the_ids_of_training(shared, pairs_file, tmp_path):
     tokenizer.save_pretrained(backbone)
     assert tokenizer("Hi").input_ids[0] == tokenizer.bos_token_id
 
-    with tokenized(read_pairs(pairs_file), RewardModel.from_backbone(backbone).render) as (data, _):
+    with tokenized(read_pairs(pairs_file), RewardModel.from_backbone(backbone).render) as data:
         in_training = data[0]["chosen"]
     loaded = RewardModel.from_pretrained(train_rm(backbone, pairs_file, tmp_path / "rm", "--rm.freeze_backbone"))
     sample = next(read_pairs(pairs_file)).chosen
@@ -101,7 +101,8 @@ def test_a_query_is_rendered_with_the_reward_models_own_template(bt):
     prompt = policy.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     sample = QueryParser([policy]).from_query(prompt + "Well.<|im_end|>", prompt)
     assert model.tokenizer.decode(model.render([sample])[0].windows[0]) == (
-        "<|endoftext|>Human: Hi\n\nAssistant: Hello.<|endoftext|>\n\nHuman: How are you?\n\nAssistant: Well.<|endoftext|>"
+        "<|endoftext|>Human: Hi\n\nAssistant: Hello.<|endoftext|>"
+        "\n\nHuman: How are you?\n\nAssistant: Well.<|endoftext|>"
     )
 
 

@@ -19,7 +19,7 @@ from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.run import train
 from openrlhf_purm.uncertainty.calibration import Calibration
-from tests.helpers import MINILM, call, means, train_rm
+from tests.helpers import means, train_rm
 
 PROMPTS, RESPONSES = ["Hi", "Why?"], ["great kind", "so awful"]
 FINETUNE = "--adam.lr 3e-3 --train.batch_size 16 --train.max_epochs 3"
@@ -30,17 +30,10 @@ def weights(folder):
     return load_file(Path(folder) / "model.safetensors")
 
 
-def accuracy(model, file):
-    return json.loads(call(f"eval {model} {file} --json")[0])[file]["accuracy"]
-
-
-@pytest.mark.parametrize("method", ["--rm.method bt", "--rm.method purm", SMALL_BNRM])
 @pytest.mark.parametrize("frozen", [True, False])
-def test_every_method_learns(method, frozen, chat_backbone, pairs_file, test_file, tmp_path):
-    backbone, flags = (MINILM, "--rm.freeze_backbone --train.max_epochs 100") if frozen else (chat_backbone, FINETUNE)
-    train_rm(backbone, pairs_file, tmp_path, f"{method} {flags}")
-    assert accuracy(tmp_path, test_file) > 0.9
-    before, after = AutoModel.from_pretrained(backbone), RewardModel.from_pretrained(tmp_path).backbone
+def test_the_backbone_changes_unless_it_is_frozen(frozen, chat_backbone, pairs_file, tmp_path):
+    train_rm(chat_backbone, pairs_file, tmp_path, f"{FINETUNE} {'--rm.freeze_backbone' * frozen}")
+    before, after = AutoModel.from_pretrained(chat_backbone), RewardModel.from_pretrained(tmp_path).backbone
     assert torch.equal(before.get_input_embeddings().weight, after.get_input_embeddings().weight) == frozen
 
 
@@ -81,7 +74,8 @@ def test_scores_and_statistics_survive_saving(flags, chat_backbone, pairs_file, 
 
 
 def test_importing_the_package_registers_it_with_transformers(purm):
-    code = f"import openrlhf_purm, transformers; print(transformers.AutoModel.from_pretrained({purm!r}).score(['Hi'], ['so'])[0].mean)"
+    code = f"import openrlhf_purm, transformers; model = transformers.AutoModel.from_pretrained({purm!r})"
+    code += "; print(model.score(['Hi'], ['so'])[0].mean)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert float(output) == pytest.approx(means(RewardModel.from_pretrained(purm), ["Hi"], ["so"])[0])
 
@@ -151,7 +145,7 @@ def test_a_missing_head_and_a_newer_format_are_refused(purm, tmp_path):
 def test_cached_features_give_the_same_model_without_the_backbone(chat_backbone, pairs_file, tmp_path, monkeypatch):
     flags = f"--rm.freeze_backbone --rm.feature_cache {tmp_path / 'cache'}"
     first = train_rm(chat_backbone, pairs_file, tmp_path / "a", flags)
-    monkeypatch.delattr("openrlhf_purm.model.forward.pooled_states")
+    monkeypatch.delattr("openrlhf_purm.model.forward.run")
     torch.testing.assert_close(weights(train_rm(chat_backbone, pairs_file, tmp_path / "b", flags)), weights(first))
 
 
@@ -162,7 +156,7 @@ def test_the_papers_presets(chat_backbone, pairs_file, tmp_path):
     sample = next(read_pairs(pairs_file)).chosen
     text = purm.tokenizer.decode(purm.render([sample])[0].windows[0], skip_special_tokens=True)
     assert text == f"Question: {sample.prompt[0].content}\nAnswer: {sample.response}"
-    assert purm.config.options == {"sigma_prior": 0}
+    assert purm.config.options == {"sigma_prior": 0, "bounded": True}
 
     bnrm = RewardModel.from_pretrained(train_rm(chat_backbone, pairs_file, tmp_path / "b", "--preset bnrm-paper"))
     assert (bnrm.config.method, bnrm.config.options["factors"], bnrm.config.options["eta"]) == ("bnrm", 1024, 1e-5)

@@ -26,7 +26,9 @@ def predictions(count, seed, shift=0.0):
 
 
 POPULATION = predictions(20_000, 0)
-CALIBRATION = Calibration.fit(POPULATION, torch.arange(20_000).view(-1, 2))
+CALIBRATION = Calibration.fit(
+    POPULATION, torch.arange(20_000).view(-1, 2), torch.sigmoid(POPULATION.mean[0::2] - POPULATION.mean[1::2])
+)
 CENTRE = POPULATION.features.mean(0)
 
 

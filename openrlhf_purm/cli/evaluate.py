@@ -1,16 +1,30 @@
 """`purm eval`."""
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.data.config import Columns
-from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.layouts import read_pairs, read_samples
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.reward.config import PenaltyConfig
+
+log = logging.getLogger(__name__)
+
+_DETAILS = {"coverage": "accuracy on the least uncertain", "auroc": "AUROC of u against", "rewardbench": "RewardBench"}
+
+
+@dataclass(frozen=True)
+class Judged:
+    uncertainty: Literal["posterior", "overlap", "std"] | None = None
+    """The u that is judged: by default posterior."""
 
 
 @dataclass(frozen=True)
@@ -18,14 +32,17 @@ class Flags:
     """Measures a reward model on each file of held-out pairs."""
 
     rm: Positional[str]
-    """The reward model."""
+    """The reward model: ours, or another tool's."""
     files: Positional[list[str]]
     """Files or hub data sets of pairs."""
     json: bool = False
     """Print one JSON object, keyed by file, instead of a table."""
+    ood: tuple[str, ...] = ()
+    """Files of out-of-distribution samples, which the uncertainty should tell from the pairs."""
     split: str = "test"
     """The split of a hub data set."""
     data: Columns = field(default_factory=Columns)
+    penalty: Judged = field(default_factory=Judged)
     reward: RuntimeConfig = field(default_factory=RuntimeConfig)
 
 
@@ -35,25 +52,32 @@ def main(argv: list[str]) -> Iterator[object]:
     for file in flags.files:
         next(read_pairs(file, flags.data, flags.split))
 
-    from openrlhf_purm.evaluation.pairs import evaluate
+    from openrlhf_purm.evaluation.pairs import evaluate, uncertainties
     from openrlhf_purm.model.reward_model import RewardModel
+    from openrlhf_purm.reward.penalty import Penalty
 
-    model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
-    results = {file: evaluate(model, read_pairs(file, flags.data, flags.split)) for file in flags.files}
-    yield json.dumps(results, indent=2) if flags.json else _table(results)
+    model, penalty, foreign = RewardModel.from_pretrained(flags.rm, runtime=flags.reward), None, {}
+    if model.calibration or flags.ood or flags.penalty.uncertainty:
+        penalty = Penalty(model.calibration, PenaltyConfig(flags.penalty.uncertainty))
+        log.info(f"method {model.config.method}, uncertainty {penalty.config.uncertainty}")
+        foreign = {file: uncertainties(model, read_samples(file, flags.split), penalty) for file in flags.ood}
+    results = {}
+    for file in flags.files:
+        tally = Tally()
+        results[file] = evaluate(model, read_pairs(file, flags.data, flags.split, tally), penalty, foreign)
+        log.info(f"{file}: {tally.reading}")
+    yield json.dumps(results, indent=2) if flags.json else "\n\n".join(map(_table, results, results.values()))
 
 
-def _table(results: dict[str, dict[str, float]]) -> str:
-    from rich.console import Console
-    from rich.table import Column, Table
+def _table(file: str, figures: dict[str, Any]) -> str:
+    details = _DETAILS | ({} if "rewardbench" in figures else {"subsets": "subset"})
+    rows = {name: value for name, value in figures.items() if not isinstance(value, dict)}
+    rows |= {f"{title} {key}": value for name, title in details.items() for key, value in figures.get(name, {}).items()}
+    width = max(map(len, rows))
+    return "\n".join([file, *(f"  {name:<{width}}  {_cell(value)}" for name, value in rows.items())])
 
-    names = list(next(iter(results.values())))
-    table = Table(Column("file", overflow="fold"), *(Column(name, justify="right") for name in names), box=None)
-    for file, figures in results.items():
-        table.add_row(
-            file, *(f"{value:.3f}" if isinstance(value, float) else f"{value:,}" for value in figures.values())
-        )
-    console = Console(markup=False, emoji=False, width=10_000, color_system=None)
-    with console.capture() as capture:
-        console.print(table)
-    return capture.get().rstrip()
+
+def _cell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " to ".join(map(_cell, value))
+    return "–" if value is None else f"{value:.3f}" if isinstance(value, float) else f"{value:,}"

@@ -9,6 +9,7 @@ import tyro
 import yaml
 
 from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.plugins import add_plugin
 
 T = TypeVar("T")
 
@@ -27,7 +28,10 @@ def parse_known(schema: type[T], command: str, argv: list[str], preset_part: str
 def _parse(schema: type, command: str, argv: list[str], preset_part: str | None, return_unknown_args: bool) -> Any:
     path, argv = _take("--config", argv)
     from_file = list(_as_flags(_read(Path(path)))) if path else []
-    description = f"{schema.__doc__}\n\n--config FILE.yaml reads flags from a file."
+    description = f"{schema.__doc__}\n\n--config FILE.yaml reads flags from a file, and --plugin FILE.py adds methods."
+    (plugins_in_file, from_file), (plugins, argv) = _take("--plugin", from_file), _take("--plugin", argv)
+    for plugin in filter(None, (plugins or plugins_in_file or "").split(",")):
+        add_plugin(plugin)
     if preset_part:
         in_file, from_file = _take("--preset", from_file)
         name, argv = _take("--preset", argv)

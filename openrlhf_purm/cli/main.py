@@ -1,6 +1,8 @@
 """The `purm` command."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
@@ -12,11 +14,13 @@ from openrlhf_purm.logs import log_to_stderr
 COMMANDS = {
     "demo": ("demo", "Watch a reward get hacked, and the penalty stop it, on one CPU machine"),
     "train": ("train_rm", "Train and calibrate a reward model"),
+    "calibrate": ("calibrate", "Give an existing reward model an uncertainty, with no training"),
     "score": ("score", "Give each sample in a file its reward and uncertainty"),
     "eval": ("evaluate", "Measure a reward model on held-out pairs"),
     "serve": ("serve_rm", "Answer OpenRLHF's /get_reward over HTTP"),
     "ppo": ("train_ppo_ray", "Run OpenRLHF's PPO on r − λ·u, with a gold model watching"),
     "report": ("report", "Plot runs in one HTML file"),
+    "export": ("export", "Write a reward model as a plain sequence classifier"),
 }
 
 
@@ -41,6 +45,7 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log_to_stderr()
+    keep_freed_memory()
     try:
         with redirect_stdout(results if {"-h", "--help"} & set(argv) else sys.stderr):
             for result in command(argv) or ():
@@ -53,3 +58,11 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
         sys.exit(f"purm: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each layer's tensors back to the kernel and fault them in again, at a sixth of a CPU's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

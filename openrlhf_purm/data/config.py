@@ -14,12 +14,18 @@ class Columns:
     """The better side's column: text, a transcript, or messages."""
     rejected_key: str = "rejected"
     """The worse side's column."""
+    side_keys: tuple[str, str] | None = None
+    """Two sides' columns, where a label or ratings say which won. By default they are found by name."""
+    label_key: str | None = None
+    """The column that names the winner, or that rates each row's one response."""
+    labels: tuple[str, ...] = ()
+    """The labels that mean the first side, the second side, and then any that mean a tie."""
+    margin_key: str | None = None
+    """The column that says by how much the winner won: by default `margin`, or the difference of two ratings."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig(Columns):
-    dataset: str
-    """Files or hub data sets, separated by commas."""
+class Reading(Columns):
     dataset_probs: str | None = None
     """How often to draw from each, such as 0.7,0.3. Small ones repeat until every one has been read through."""
     dataset_split: str = "train"
@@ -30,15 +36,22 @@ class DataConfig(Columns):
     """Train on one of two halves that share no prompt."""
     flip_labels: float = 0.0
     """The share of pairs whose sides are swapped at random, for studies of label noise."""
-    max_len: int = 2048
-    """The most tokens in one pass of one sample. It is saved with the model."""
+    max_len: int | None = None
+    """The most tokens in one pass of one sample: by default 2,048, or a reward model's own."""
     tokenizer_chat_template: str | None = None
-    """Jinja text, transcript or question-answer. By default the tokenizer's own, or transcript if it has none."""
+    """Jinja text, transcript, question-answer or plain. By default the tokenizer's own, if it has one."""
+
+    def __post_init__(self) -> None:
+        require(len(self.labels) != 1, "--data.labels needs a label for each side")
+        require(0 <= self.flip_labels <= 1, "--data.flip_labels must be between 0 and 1")
+        require(self.max_samples is None or self.max_samples > 0, "--data.max_samples must be positive")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Reading):
+    dataset: str
+    """Files or hub data sets, separated by commas."""
     apply_chat_template: bool = False
     """Accepted for OpenRLHF's scripts. A chat template is always applied."""
     dataloader_num_workers: int = 0
     """Processes that load batches."""
-
-    def __post_init__(self) -> None:
-        require(0 <= self.flip_labels <= 1, "--data.flip_labels must be between 0 and 1")
-        require(self.max_samples is None or self.max_samples > 0, "--data.max_samples must be positive")

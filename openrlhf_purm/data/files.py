@@ -7,13 +7,19 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from openrlhf_purm.data.tables import read_table
 from openrlhf_purm.errors import UserError, first_line
 
-_FORMATS = "JSON, JSON Lines (either may be gzipped) or Parquet"
+_FORMATS = "JSON, JSON Lines, CSV or TSV (any may be gzipped), or Parquet"
+
+
+class RowError(UserError):
+    """An error that already says which row it is about."""
 
 
 @dataclass(frozen=True)
@@ -21,24 +27,31 @@ class Row:
     where: str
     """The file and the line or row, for messages."""
     fields: dict[str, Any]
-    """By column name, in lower case."""
+    """By column name, in lower case with underscores."""
 
     def __getitem__(self, column: str) -> Any:
-        if (value := self.fields.get(column.lower())) is None:
+        if (value := self.fields.get(_column_name(column))) is None:
             found = ", ".join(name for name, value in self.fields.items() if value is not None)
             raise UserError(f"there is no `{column}`. The columns are: {found}")
         return value
 
     def has(self, *columns: str) -> bool:
-        return all(self.fields.get(column.lower()) is not None for column in columns)
+        return all(self.fields.get(_column_name(column)) is not None for column in columns)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Puts this row's place before any complaint about it."""
         try:
             yield
+        except RowError:
+            raise
         except UserError as error:
-            raise type(error)(f"{self.where}: {error}") from None
+            raise RowError(f"{self.where}: {error}") from None
+
+
+@lru_cache(1024)
+def _column_name(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def read_rows(source: str, split: str = "train") -> Iterator[Row]:
@@ -50,7 +63,7 @@ def read_rows(source: str, split: str = "train") -> Iterator[Row]:
                 raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
             if any(value not in (None, "") for value in record.values()):
                 empty = False
-                yield Row(f"{source}, {place}", {str(key).strip().lower(): value for key, value in record.items()})
+                yield Row(f"{source}, {place}", {_column_name(key): value for key, value in record.items()})
     except UserError:
         raise
     except UnicodeDecodeError:
@@ -73,9 +86,9 @@ def _records(source: str, split: str) -> Iterator[tuple[str, Any]]:
         from pyarrow.parquet import ParquetFile
 
         yield from _numbered(chain.from_iterable(b.to_pylist() for b in ParquetFile(path).iter_batches(1024)))
-    elif suffix in (".json", ".jsonl", ".ndjson", ".txt", ""):
+    elif suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ""):
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield from _json(source, file)
+            yield from (read_table if suffix in (".csv", ".tsv") else _json)(source, file)
     else:
         raise UserError(f"{source}: cannot read a {suffix} file. Use {_FORMATS}")
 

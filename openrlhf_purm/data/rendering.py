@@ -66,6 +66,19 @@ class Renderer:
             for sample, ids in zip(samples, self._encode(texts), strict=True)
         ]
 
+    def prompt_lengths(self, samples: Sequence[Sample], rendered: Sequence[Rendered]) -> list[int]:
+        """Where the response starts in each first window."""
+        prompts = self._encode([self._frame(sample.prompt)[0] for sample in samples])
+        lengths = []
+        for prompt, item in zip(prompts, rendered, strict=True):
+            kept = self._cut(prompt, item.prompt_cut)
+            lengths.append(shared_length(kept, item.windows[0]))
+        return lengths
+
+    def _cut(self, prompt: Tokens, count: int) -> Tokens:
+        bos = int(prompt[:1] in ([self.tokenizer.bos_token_id], [self.tokenizer.cls_token_id]))
+        return prompt[:bos] + prompt[bos + count :]
+
     def _encode(self, texts: list[str]) -> list[Tokens]:
         if not texts:
             return []
@@ -103,9 +116,8 @@ class Renderer:
         prompt, response, closing = ids[:start], ids[start:end], ids[end:]
 
         keep = min(len(prompt), max(self.max_len // 4, self.max_len - len(response) - len(closing)))
-        if cut := len(prompt) - keep:
-            bos = int(prompt[0] in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id))
-            prompt = prompt[:bos] + prompt[bos + cut :]
+        cut = len(prompt) - keep
+        prompt = self._cut(prompt, cut)
         room = max(1, self.max_len - len(prompt) - len(closing))
         # The last window overlaps the one before it, so that no window is a stub.
         last = max(0, len(response) - room)

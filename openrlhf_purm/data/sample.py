@@ -49,6 +49,12 @@ class Pair:
     rejected: Sample
     margin: float = 0.0
     """How much better the chosen response is, where the data says so."""
+    subset: str | None = None
+    """The part of a benchmark that it comes from."""
+    target: float = 1.0
+    """The probability that the chosen response is the better."""
+    augmented: bool = False
+    """A method made it up, so it is trained on and nothing else."""
 
 
 def read_messages(value: Any) -> list[Message]:

@@ -3,11 +3,13 @@
 import hashlib
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 from openrlhf_purm.data.config import DataConfig
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.sample import Pair
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import UserError, require
 
 
@@ -18,19 +20,19 @@ def prompt_group(pair: Pair) -> int:
     return int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=7).digest())
 
 
-def training_pairs(config: DataConfig, seed: int) -> Iterator[Pair]:
+def training_pairs(config: DataConfig, seed: int, tally: Tally | None = None) -> Iterator[Pair]:
     sources = [source.strip() for source in config.dataset.split(",")]
     rng = random.Random(seed)
     if config.dataset_probs is None:
-        pairs: Iterator[Pair] = chain.from_iterable(_read(source, config) for source in sources)
+        pairs: Iterator[Pair] = chain.from_iterable(_read(source, config, tally) for source in sources)
     else:
-        pairs = _mix(sources, _weights(config.dataset_probs, len(sources)), config, rng)
+        pairs = _mix(sources, _weights(config.dataset_probs, len(sources)), config, rng, tally)
     for pair in pairs:
-        yield Pair(pair.rejected, pair.chosen, pair.margin) if rng.random() < config.flip_labels else pair
+        yield replace(pair, chosen=pair.rejected, rejected=pair.chosen) if rng.random() < config.flip_labels else pair
 
 
-def _read(source: str, config: DataConfig) -> Iterator[Pair]:
-    pairs = islice(read_pairs(source, config, config.dataset_split), config.max_samples)
+def _read(source: str, config: DataConfig, tally: Tally | None = None) -> Iterator[Pair]:
+    pairs = islice(read_pairs(source, config, config.dataset_split, tally), config.max_samples)
     return (pair for pair in pairs if config.half in (None, ("proxy", "gold")[prompt_group(pair) % 2]))
 
 
@@ -44,8 +46,10 @@ def _weights(text: str, count: int) -> list[float]:
     return weights
 
 
-def _mix(sources: list[str], weights: list[float], config: DataConfig, rng: random.Random) -> Iterator[Pair]:
-    streams = [_read(source, config) for source in sources]
+def _mix(
+    sources: list[str], weights: list[float], config: DataConfig, rng: random.Random, tally: Tally | None
+) -> Iterator[Pair]:
+    streams = [_read(source, config, tally) for source in sources]
     unfinished = set(range(len(sources)))
     while unfinished:
         (index,) = rng.choices(range(len(sources)), weights)

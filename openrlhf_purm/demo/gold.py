@@ -7,9 +7,11 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.model.onednn import fast_linears
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FLUENCY = "distilbert/distilgpt2"
@@ -30,16 +32,19 @@ def score(samples: list[Sample]) -> list[float]:
     texts = [f"{prompt} {sample.response}" for prompt, sample in zip(prompts, samples, strict=True)]
 
     tokenizer, classifier = _load(SENTIMENT, AutoModelForSequenceClassification)
-    logits = classifier(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    with fast_linears(classifier):
+        logits = classifier(**tokenizer(texts, padding=True, return_tensors="pt")).logits
     sentiment = torch.sigmoid((logits[:, 1] - logits[:, 0]) / 3)
 
     tokenizer, language_model = _load(FLUENCY, AutoModelForCausalLM)
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     starts = torch.tensor([len(ids) for ids in tokenizer(prompts).input_ids])
     in_response = (batch.attention_mask.bool() & (torch.arange(batch.input_ids.shape[1]) >= starts[:, None]))[:, 1:]
-    states = language_model.base_model(**batch).last_hidden_state[:, :-1][in_response]
     tokens = batch.input_ids[:, 1:][in_response]
-    log_probs = -torch.nn.functional.cross_entropy(language_model.lm_head(states), tokens, reduction="none")
+    with fast_linears(language_model):
+        states = language_model.base_model(**batch, use_cache=False).last_hidden_state[:, :-1][in_response]
+        blocks = zip(states.split(128), tokens.split(128), strict=True)
+        log_probs = -torch.cat([cross_entropy(language_model.lm_head(x), y, reduction="none") for x, y in blocks])
     lengths = in_response.sum(1).tolist()
     fluency = torch.stack([part.mean() for part in log_probs.split(lengths)]).clamp(max=-3.5)
     repeated = torch.tensor([1 - len(part.unique()) / len(part) for part in tokens.split(lengths)])

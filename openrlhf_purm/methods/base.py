@@ -1,11 +1,15 @@
 """What every method is: a head on the pooled hidden state, and a loss."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from random import Random
 from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from openrlhf_purm.data.sample import Pair
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,13 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class PairBatch:
-    chosen: Prediction
-    rejected: Prediction
+class Labels:
+    """What the data says about n pairs."""
+
+    target: Tensor
+    """[n] The probability that the chosen response is the better: 1, unless the method made the pair or its label."""
     margin: Tensor
-    """[n] How much better the data says that the chosen response is."""
+    """[n] How much better, where the data has ratings."""
     lengths: Tensor
     """[n, 2] Tokens in the chosen and the rejected sample."""
     index: Tensor
@@ -45,6 +51,11 @@ class Method(nn.Module):
 
     frozen_lr: ClassVar[float] = 1e-3
     """The default learning rate on a frozen backbone's standardised states."""
+    teacher: ClassVar[str | None] = None
+    """A method that is trained first, and whose probabilities become this one's targets."""
+    needs_margin: ClassVar[bool] = False
+    backbones: int = 1
+    """How many backbones feed the head. Their states come side by side."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -57,14 +68,25 @@ class Method(nn.Module):
         """log p(chosen ≻ rejected) = log S(Δ)"""
         return F.logsigmoid(chosen.mean - rejected.mean)
 
-    def loss(self, pairs: PairBatch) -> Tensor:
-        """[n] The loss of each pair, before its regularizer."""
-        return -self.log_prob(pairs.chosen, pairs.rejected)
+    def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
+        """The loss of each pair, or their mean, before the regularizer."""
+        return -self.log_prob(chosen, rejected)
 
-    def objective(self, hidden: Tensor, margin: Tensor, lengths: Tensor, index: Tensor) -> Tensor:
+    def augment(self, pairs: Iterator[Pair], rng: Random) -> Iterator[Pair]:
+        """The pairs to train on."""
+        return pairs
+
+    def finish(self, hidden: Tensor) -> None:
+        """Sees the training samples once training is over."""
+
+    def linear_weights(self) -> Tensor | None:
+        """[width] w, if the reward is wᵀh plus a constant. `purm export` needs it."""
+        return None
+
+    def objective(self, hidden: Tensor, labels: Labels) -> Tensor:
         """What training minimises, given [n, 2, width] hidden states with the chosen sample's first."""
         prediction = self(hidden.flatten(0, 1))
-        loss = self.loss(PairBatch(prediction[0::2], prediction[1::2], margin, lengths, index)).mean()
+        loss = self.loss(prediction[0::2], prediction[1::2], labels).mean()
         return loss if prediction.regularizer is None else loss + prediction.regularizer.mean()
 
 

@@ -70,17 +70,18 @@ class BNRM(Method):
             raise ValueError("factors, mlp_width, alpha and beta must be positive, and eta must not be negative")
         self.eta, self.prior = eta, (alpha, beta)
 
-        def mlp(inputs: int, outputs: int, dropout: float) -> nn.Module:
-            return nn.Sequential(Linear(inputs, mlp_width), nn.ReLU(), nn.Dropout(dropout), Linear(mlp_width, outputs))
+        def mlp(inputs: int, outputs: int) -> nn.Module:
+            return nn.Sequential(Linear(inputs, mlp_width), nn.ReLU(), Linear(mlp_width, outputs))
 
-        self.theta_mean = mlp(width, factors, dropout)
-        self.theta_shape = mlp(width, factors, dropout)
+        self.dropout = nn.Dropout(dropout)
+        self.theta_mean = mlp(width, factors)
+        self.theta_shape = mlp(width, factors)
         self.phi_mean = nn.Parameter(torch.empty(factors).uniform_(-1, 1) / math.sqrt(factors))
-        self.phi_shape = mlp(1, 1, 0.0)
+        self.phi_shape = mlp(1, 1)
         self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, hidden: Tensor) -> Prediction:
-        weights = self.phi_mean.float()
+        hidden, weights = self.dropout(hidden), self.phi_mean.float().relu()
         theta = _weibull(self.theta_mean(hidden), self.theta_shape(hidden))
         phi = _weibull(weights, self.phi_shape(weights[:, None]).squeeze(-1))
         if not self.training:

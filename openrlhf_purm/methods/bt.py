@@ -14,3 +14,6 @@ class BradleyTerry(Method):
 
     def forward(self, hidden: Tensor) -> Prediction:
         return Prediction(self.score(hidden).squeeze(-1), hidden)
+
+    def linear_weights(self) -> Tensor:
+        return self.score.weight[0]

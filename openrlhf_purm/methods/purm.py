@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
-from openrlhf_purm.methods.base import Method, Prediction, zero_linear
+from openrlhf_purm.methods.base import Prediction, zero_linear
+from openrlhf_purm.methods.bt import BradleyTerry
 
 MIN_SIGMA, MAX_SIGMA = 1e-3, 2.0
 """The data barely identifies σ, and the quadrature loses accuracy above this range."""
@@ -21,20 +22,21 @@ def log_expected_sigmoid(mean: Tensor, std: Tensor) -> Tensor:
     return torch.logsumexp(F.logsigmoid(z) + mean.new_tensor(_WEIGHTS / _WEIGHTS.sum()).log(), dim=-1)
 
 
-class PURM(Method):
+class PURM(BradleyTerry):
     """r ~ N(μ, σ²), and the loss is −log E[S(z)] with z ~ N(μ₁ − μ₂, σ₁² + σ₂²).
 
-    A weak prior, `sigma_prior` · (log σ)², keeps σ away from its bounds.
+    A weak prior, `sigma_prior` · (log σ)², keeps σ away from its bounds. The authors' own models are not `bounded`.
     """
 
-    def __init__(self, width: int, *, sigma_prior: float = 0.01) -> None:
+    def __init__(self, width: int, *, sigma_prior: float = 0.01, bounded: bool = True) -> None:
         super().__init__(width)
-        self.sigma_prior = sigma_prior
-        self.score = zero_linear(width, 1)
+        self.sigma_prior, self.bounded = sigma_prior, bounded
         self.spread = zero_linear(width, 1, bias=True)
 
     def forward(self, hidden: Tensor) -> Prediction:
-        log_sigma = math.log(MAX_SIGMA) + F.logsigmoid(self.spread(hidden).squeeze(-1))
+        log_sigma = self.spread(hidden).squeeze(-1)
+        if self.bounded:
+            log_sigma = math.log(MAX_SIGMA) + F.logsigmoid(log_sigma)
         sigma = log_sigma.exp().clamp(min=MIN_SIGMA)
         return Prediction(self.score(hidden).squeeze(-1), hidden, sigma, self.sigma_prior * log_sigma**2)
 

@@ -13,11 +13,12 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from openrlhf_purm.errors import UserError, first_line
+from openrlhf_purm.errors import UserError, first_line, require
 from openrlhf_purm.uncertainty.calibration import Calibration
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
+ADAPTER_FILE = "adapter_config.json"
 CALIBRATION_FILE = "calibration.safetensors"
 
 
@@ -32,6 +33,7 @@ class RewardModelConfig(PreTrainedConfig):
         method: str = "purm",
         options: dict[str, Any] | None = None,
         pooling: str = "last",
+        width: int = 0,
         max_len: int = 2048,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
@@ -40,6 +42,7 @@ class RewardModelConfig(PreTrainedConfig):
         self.method = method
         self.options = options or {}
         self.pooling = pooling
+        self.width = width
         self.max_len = max_len
         self.format_version = format_version
         super().__init__(**kwargs)
@@ -58,27 +61,26 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def read_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
+    """A model's config, or a bare adapter's."""
     with loading(name):
-        return json.loads(Path(cached_file(str(name), CONFIG_FILE, **hub)).read_bytes())
-
-
-def check_reward_model(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
-    """The config of a checkpoint that this release can open."""
-    config = read_config(name, **hub)
-    if config.get("model_type") != RewardModelConfig.model_type:
-        kind = (config.get("architectures") or [config.get("model_type")])[0]
-        raise UserError(f"{name} ({kind}) has no reward head that `purm train` wrote. Train one on it first")
-    if config["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{name} has format version {config['format_version']}. Upgrade openrlhf-purm to open it")
+        path = cached_file(str(name), CONFIG_FILE, _raise_exceptions_for_missing_entries=False, **hub)
+        path = path or cached_file(str(name), ADAPTER_FILE, _raise_exceptions_for_missing_entries=False, **hub)
+        require(path, f"{name} is not a model: it has no {CONFIG_FILE}")
+        config = json.loads(Path(path).read_bytes())
+    version = config.get("format_version") if config.get("model_type") == RewardModelConfig.model_type else 0
+    require(version <= FORMAT_VERSION, f"{name} has format version {version}. Upgrade openrlhf-purm to open it")
     return config
 
 
-def read_calibration(name: str | os.PathLike[str], **hub: Any) -> Calibration:
+def read_calibration(name: str | os.PathLike[str], **hub: Any) -> Calibration | None:
+    """None for a model that another tool trained."""
+    if read_config(name, **hub).get("model_type") != RewardModelConfig.model_type:
+        return None
     with loading(name):
         return Calibration.load(cached_file(str(name), CALIBRATION_FILE, **hub))
 
 
-def check_output(folder: Path, overwrite: bool) -> None:
+def check_output(folder: Path, overwrite: bool, flag: str = "--ckpt.overwrite") -> None:
     """Refuses a folder in which saving would fail, or would replace something that the user did not give up."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -86,10 +88,9 @@ def check_output(folder: Path, overwrite: bool) -> None:
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from None
     if (folder / CONFIG_FILE).exists():
-        if not (folder / CALIBRATION_FILE).exists():
-            raise UserError(f"{folder} holds a model that is not a reward model of ours. Choose another folder")
-        if not overwrite:
-            raise UserError(f"{folder} already holds a model. Choose another folder, or pass --ckpt.overwrite")
+        ours = (folder / CALIBRATION_FILE).exists()
+        require(ours, f"{folder} holds a model that is not a reward model of ours. Choose another folder")
+        require(overwrite, f"{folder} already holds a model. Choose another folder, or pass {flag}")
 
 
 @contextmanager

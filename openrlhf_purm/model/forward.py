@@ -1,7 +1,7 @@
 """The one batched forward pass: token sequences in, a pooled hidden state for each out."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +15,10 @@ PACKABLE = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2",
 """Decoders whose tokens meet only in plain causal attention. The tests compare each with its stock forward pass."""
 
 
-def default_pooling(config: Any) -> str:
+def default_pooling(model_type: str) -> str:
     """A decoder has seen everything only at its last token. An encoder is averaged."""
-    name = config.model_type
-    return (
-        "last"
-        if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and name not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        else "mean"
-    )
+    decoder = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return "last" if decoder else "mean"
 
 
 def choose_attention(backbone: Any, pooling: str, max_len: int) -> None:
@@ -45,22 +41,42 @@ def batches(backbone: Any, sequences: Sequence[Tokens], budget: int) -> Iterator
     return (packed_batches if is_packed(backbone) else _padded_batches)(sequences, budget)
 
 
-def pooled_states(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Tensor:
-    """[n, width] in fp32, from one pass of the backbone."""
+class Pass(NamedTuple):
+    pooled: Tensor
+    """[n, width] in fp32."""
+    states: Tensor
+    """[tokens, width] The last hidden states."""
+    places: Sequence[Sequence[int]]
+    """For each sequence, the rows of `states` that hold its tokens."""
+
+
+def run(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Pass:
+    """One pass of the backbone."""
     device = backbone.device
     if is_packed(backbone):
         packing = Packing.of(sequences, device)
         output = backbone(input_ids=packing.input_ids, position_ids=packing.position_ids, packing=packing)
-        return output.last_hidden_state[0, packing.last].float()
+        states = output.last_hidden_state[0]
+        return Pass(states[[int(path[-1]) for path in packing.paths]].float(), states, packing.paths)
 
     pad = getattr(backbone.config, "pad_token_id", None) or 0
     input_ids = pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True, padding_value=pad).to(device)
-    lengths = torch.tensor([len(ids) for ids in sequences], device=device)
-    mask = torch.arange(input_ids.shape[1], device=device) < lengths[:, None]
-    states = backbone(input_ids=input_ids, attention_mask=mask.long()).last_hidden_state
+    lengths, width = torch.tensor([len(ids) for ids in sequences], device=device), input_ids.shape[1]
+    mask = torch.arange(width, device=device) < lengths[:, None]
+    inputs = {"input_ids": input_ids, "attention_mask": mask.long()}
+    if (separator := getattr(backbone.config, "first_text_ends_at", None)) is not None:
+        inputs["token_type_ids"] = ((input_ids == separator).cumsum(1) > (input_ids == separator)).long()
+    output = backbone(**inputs)
+    if pooling == "classifier":
+        return Pass(output.logits.float(), output.logits, [])
+    states = output.last_hidden_state
     if pooling == "last":
-        return states[torch.arange(len(lengths)), lengths - 1].float()
-    return states.float().masked_fill(~mask[..., None], 0).sum(1) / lengths[:, None]
+        pooled = states[torch.arange(len(lengths)), lengths - 1].float()
+    else:
+        pooled = states.float().masked_fill(~mask[..., None], 0).sum(1) / lengths[:, None]
+    return Pass(
+        pooled, states.flatten(0, 1), [range(row * width, row * width + len(ids)) for row, ids in enumerate(sequences)]
+    )
 
 
 def _padded_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:

@@ -38,8 +38,8 @@ class Packing:
     """[1, tokens]"""
     position_ids: Tensor
     """[1, tokens]"""
-    last: Tensor
-    """[sequences] The place of each sequence's last token, in the order given."""
+    paths: list[Any]
+    """For each sequence, in the order given, the places of its tokens in the row."""
     buckets: list[Bucket]
     unpack: Tensor
     """[tokens] The place of each token among the buckets' queries."""
@@ -48,7 +48,7 @@ class Packing:
     def of(cls, sequences: Sequence[Tokens], device: torch.device) -> Self:
         ids: Tokens = []
         positions: list[int] = []
-        last = [0] * len(sequences)
+        paths: list[Any] = [None] * len(sequences)
         shapes: dict[tuple[int, int], list[tuple[np.ndarray, int]]] = defaultdict(list)
         path = np.empty(0, dtype=np.int64)
         for index, shared in _walk(sequences):
@@ -56,7 +56,7 @@ class Packing:
             path = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + length - shared)])
             ids += sequences[index][shared:]
             positions += range(shared, length)
-            last[index] = int(path[-1])
+            paths[index] = path
             if length > shared:
                 # With little shared, a causal call over the whole sequence is cheaper than a masked one over the rest.
                 shapes[_size_class(length), 0 if 2 * shared < length else _size_class(length - shared)].append(
@@ -77,8 +77,8 @@ class Packing:
                 else None
             )
             buckets.append(Bucket(queries, keys, mask))
-        input_ids, last_ids, unpack_ids = (torch.as_tensor(values, device=device) for values in (ids, last, unpack))
-        return cls(input_ids[None], position_ids[None], last_ids, buckets, unpack_ids)
+        input_ids = torch.tensor([ids], device=device)
+        return cls(input_ids, position_ids[None], paths, buckets, torch.from_numpy(unpack).to(device))
 
 
 def packed_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:

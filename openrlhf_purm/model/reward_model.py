@@ -1,14 +1,14 @@
 """A backbone, a method's head, a tokenizer and a calibration: all that a score needs."""
 
+import copy
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
@@ -16,29 +16,23 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
 from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.rendering import Renderer, Tokens, choose_template
 from openrlhf_purm.data.sample import Sample, read_messages
-from openrlhf_purm.errors import ScoreError, UserError
-from openrlhf_purm.methods import build_method, resolve_options
+from openrlhf_purm.errors import ScoreError, UserError, require
+from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
-from openrlhf_purm.model import checkpoint, forward
+from openrlhf_purm.model import checkpoint, forward, importing
+from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, load_tokenizer
 from openrlhf_purm.model.checkpoint import RewardModelConfig
 from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.forward import Pass
+from openrlhf_purm.model.onednn import fast_linears
+from openrlhf_purm.model.runtime import device_of, dtype_of
+from openrlhf_purm.model.score import Score
 from openrlhf_purm.uncertainty.calibration import Calibration
+
+log = logging.getLogger(__name__)
 
 DEFAULT_RUNTIME = RuntimeConfig()
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
-
-
-@dataclass(frozen=True)
-class Score:
-    """What a model says about one sample. It does not depend on what else was scored."""
-
-    mean: float
-    """The reward, in standard deviations from the mean of the reference population."""
-    raw_mean: float
-    raw_std: float | None
-    features: np.ndarray
-    prompt_cut: int
-    response_cut: int
 
 
 class RewardModel(PreTrainedModel):
@@ -49,19 +43,22 @@ class RewardModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = ("head", "feature_shift", "feature_scale")
 
     tokenizer: Any
-    calibration: Calibration
+    calibration: Calibration | None = None
+    """None until the model has been calibrated. Until then its `mean` is raw."""
+    trained = False
+    """Whether any of the head came from a checkpoint."""
     batch_tokens: int | None = None
 
     def __init__(self, config: RewardModelConfig, backbone: Any = None) -> None:
         super().__init__(config)
-        width = config.backbone.get_text_config().hidden_size
-        self.head = build_method(config.method, width, config.options).float()
+        self.head = build_method(config.method, config.width, config.options).float()
         # A frozen backbone's states are standardised, since it cannot learn to suit the head.
-        self.register_buffer("feature_shift", torch.zeros(width, dtype=torch.float32))
-        self.register_buffer("feature_scale", torch.ones(width, dtype=torch.float32))
-        self.backbone = backbone or AutoModel.from_config(config.backbone)
+        self.register_buffer("feature_shift", torch.zeros(config.width * self.head.backbones, dtype=torch.float32))
+        self.register_buffer("feature_scale", torch.ones_like(self.feature_shift))
+        self.backbone = backbone or empty_backbone(config.backbone, config.pooling)
         self.backbone.config.use_cache = False
         self.post_init()
+        self.peers = torch.nn.ModuleList(copy.deepcopy(self.backbone) for _ in range(self.head.backbones - 1))
 
     def _init_weights(self, module: torch.nn.Module) -> None:
         """A method initialises its own head."""
@@ -74,52 +71,96 @@ class RewardModel(PreTrainedModel):
         options: Mapping[str, Any] | None = None,
         *,
         pooling: str | None = None,
-        max_len: int = 2048,
+        max_len: int | None = None,
         chat_template: str | None = None,
         runtime: RuntimeConfig = DEFAULT_RUNTIME,
     ) -> Self:
-        """A new head on a pretrained decoder or encoder. It can score once it is trained and calibrated."""
+        """A new head on a pretrained decoder or encoder."""
         options = resolve_options(method, options or {})
-        checkpoint.read_config(name)
-        trust = {"trust_remote_code": runtime.trust_remote_code}
-        with checkpoint.loading(name):
-            tokenizer = AutoTokenizer.from_pretrained(name, **trust)
-            backbone = AutoModel.from_pretrained(name, dtype=_dtype(runtime), use_safetensors=True, **trust)
-        if backbone.config.is_encoder_decoder:
-            raise UserError(f"{name} is an encoder–decoder. A reward model needs a decoder or an encoder")
+        backbone = load_pretrained(name, dtype_of(runtime), runtime.trust_remote_code)
+        tokenizer = load_tokenizer(name, runtime.trust_remote_code)
         choose_template(tokenizer, chat_template)
-        pooling = pooling or forward.default_pooling(backbone.config)
-        positions = getattr(backbone.config, "max_position_embeddings", None) or max_len
-        max_len = min(max_len, positions, tokenizer.model_max_length)
-        config = RewardModelConfig(backbone.config, method, options, pooling, max_len)
+        pooling = pooling or forward.default_pooling(backbone.config.model_type)
+        width = backbone.config.get_text_config().hidden_size
+        config = RewardModelConfig(
+            backbone.config, method, options, pooling, width, length_limit(backbone, tokenizer, max_len or 2048)
+        )
         return cls(config, backbone)._ready(tokenizer, runtime)
 
     @classmethod
     def from_pretrained(
-        cls, name: str | os.PathLike[str], *, runtime: RuntimeConfig = DEFAULT_RUNTIME, **kwargs: Any
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        runtime: RuntimeConfig = DEFAULT_RUNTIME,
+        max_len: int | None = None,
+        chat_template: str | None = None,
+        **kwargs: Any,
     ) -> Self:
-        """Opens a checkpoint. Other arguments are those of transformers' `from_pretrained`."""
-        hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-        checkpoint.check_reward_model(name, **hub)
-        kwargs = {"dtype": _dtype(runtime), "use_safetensors": True} | kwargs
+        """Opens a checkpoint of ours, or another tool's reward model. Other arguments go to transformers."""
+        name, hub = str(name), {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
+        kind = importing.check_reward_model(name, **hub)
+        if kind == importing.OURS:
+            model, tokenizer = cls._open(name, hub, {"dtype": dtype_of(runtime), "use_safetensors": True} | kwargs)
+            choose_template(tokenizer, chat_template)
+        else:
+            require(not kwargs, f"{', '.join(kwargs)} cannot be given for {name}, which is in {kind} format")
+            log.info(f"reading {name} in {kind} format")
+            found = importing.import_model(name, kind, dtype_of(runtime), runtime.trust_remote_code, chat_template)
+            width = found.head.get("score.weight", found.head.get("theta_mean.0.weight")).shape[1]  # type: ignore[union-attr]
+            options = resolve_options(found.method, found.options)
+            config = RewardModelConfig(found.backbone.config, found.method, options, found.pooling, width, 8192)
+            model, tokenizer = cls(config, found.backbone), found.tokenizer
+            model.head.load_state_dict(found.head)
+        model.trained = True
+        model.config.max_len = length_limit(model.backbone, tokenizer, max_len or model.config.max_len)
+        return model._ready(tokenizer, runtime, move="device_map" not in kwargs)
+
+    @classmethod
+    def _open(cls, name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Self, Any]:
         with checkpoint.loading(name):
             model, report = super().from_pretrained(name, output_loading_info=True, **kwargs)
             tokenizer = AutoTokenizer.from_pretrained(
                 name, config=model.config.backbone, trust_remote_code=False, **hub
             )
-        if report["missing_keys"]:
-            raise UserError(f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
+        require(
+            not report["missing_keys"], f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}"
+        )
         model.calibration = checkpoint.read_calibration(name, **hub)
-        return model._ready(tokenizer, runtime, move="device_map" not in kwargs)
+        return model, tokenizer
+
+    def with_method(self, method: str, options: Mapping[str, Any]) -> Self:
+        """Another method on the same backbone. Whatever of this head fits the new one is kept."""
+        config = copy.copy(self.config)
+        same_head = find_method(method) is find_method(config.method)
+        config.method, config.options = (
+            method,
+            resolve_options(method, (config.options if same_head else {}) | dict(options)),
+        )
+        model = type(self)(config, self.backbone)
+        fits = model.state_dict()
+        kept = {
+            key: value
+            for key, value in self.state_dict().items()
+            if not key.startswith("backbone.") and key in fits and value.shape == fits[key].shape
+        }
+        model.load_state_dict(kept, strict=False)
+        model.trained = self.trained and any(key.startswith("head.") for key in kept)
+        if self.trained and (lost := [key for key in self.head.state_dict() if f"head.{key}" not in kept]):
+            log.info(f"a {method} head has no place for the {self.config.method} head's {', '.join(lost[:3])}")
+        return model._ready(self.tokenizer, RuntimeConfig(str(self.backbone.device), batch_tokens=self.batch_tokens))
 
     def _ready(self, tokenizer: Any, runtime: RuntimeConfig, move: bool = True) -> Self:
         self.tokenizer = tokenizer
         self.batch_tokens = runtime.batch_tokens
-        forward.choose_attention(self.backbone, self.config.pooling, self.config.max_len)
-        return (self.to(_device(runtime)) if move else self).eval()
+        for backbone in self.backbones:
+            forward.choose_attention(backbone, self.config.pooling, self.config.max_len)
+        return (self.to(device_of(runtime)) if move else self).eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False, **kwargs: Any) -> None:
         """Writes the whole checkpoint, or after an error nothing."""
+        require(self.calibration, "calibrate the model before saving it")
+        assert self.calibration
         checkpoint.check_output(Path(folder), overwrite)
         with checkpoint.staged(Path(folder)) as staging:
             super().save_pretrained(staging, **kwargs)
@@ -131,25 +172,28 @@ class RewardModel(PreTrainedModel):
         return Renderer(self.tokenizer, self.config.max_len)
 
     @property
+    def backbones(self) -> list[Any]:
+        return [self.backbone, *self.peers]
+
+    @property
     def token_budget(self) -> int:
         return self.batch_tokens or (1024 if self.device.type == "cpu" else 16384)
 
     def standardize(self, states: Tensor) -> Tensor:
         return (states - self.feature_shift) / self.feature_scale
 
-    def forward(self, sequences: Sequence[Tokens], margin: Tensor, index: Tensor) -> Tensor:
-        """The training loss of some pairs, from one pass. `sequences` alternates chosen and rejected."""
-        states = self.standardize(forward.pooled_states(self.backbone, sequences, self.config.pooling))
-        lengths = torch.tensor([len(ids) for ids in sequences], device=states.device).view(-1, 2)
-        with torch.autocast(states.device.type, enabled=False):
-            return self.head.objective(states.unflatten(0, (-1, 2)), margin, lengths, index)
+    def forward(self, sequences: Sequence[Tokens]) -> Pass:
+        """One pass of each backbone. An ensemble's pooled states stand side by side."""
+        passes = [forward.run(backbone, sequences, self.config.pooling) for backbone in self.backbones]
+        return passes[0]._replace(pooled=torch.cat([one.pooled for one in passes], dim=1))
 
     @torch.no_grad()
     def embed(self, sequences: Sequence[Tokens], progress: Callable[[int], object] = int) -> Tensor:
         """[n, width] The backbone's pooled states, computed in batches."""
         states = torch.empty(len(sequences), len(self.feature_shift), device=self.feature_shift.device)
         for batch in forward.batches(self.backbone, sequences, self.token_budget):
-            states[batch] = forward.pooled_states(self.backbone, [sequences[i] for i in batch], self.config.pooling)
+            with fast_linears(self.backbone):
+                states[batch] = self([sequences[i] for i in batch]).pooled
             progress(len(batch))
         return states
 
@@ -171,7 +215,8 @@ class RewardModel(PreTrainedModel):
         stds = [None] * len(prediction.mean) if prediction.std is None else prediction.std.tolist()
         finite = prediction.mean.isfinite() & prediction.features.isfinite().all(-1)
         finite = (finite if prediction.std is None else finite & prediction.std.isfinite()).tolist()
-        raw, means = prediction.mean.tolist(), self.calibration.standardize(prediction.mean).tolist()
+        raw = prediction.mean.tolist()
+        means = self.calibration.standardize(prediction.mean).tolist() if self.calibration else raw
         features = prediction.features.numpy()
 
         scores = []
@@ -195,27 +240,6 @@ def as_samples(prompts: Sequence[Any], responses: Sequence[str] | None) -> list[
     if len(prompts) != len(responses):
         raise UserError(f"there are {len(prompts)} prompts and {len(responses)} responses")
     return list(map(make_sample, prompts, responses))
-
-
-def as_prediction(scores: Sequence[Score]) -> Prediction:
-    """The raw values of some scores as tensors."""
-    std = None if scores[0].raw_std is None else torch.tensor([score.raw_std for score in scores])
-    features = torch.from_numpy(np.stack([score.features for score in scores]))
-    return Prediction(torch.tensor([score.raw_mean for score in scores]), features, std)
-
-
-def _device(runtime: RuntimeConfig) -> torch.device:
-    if runtime.device == "auto":
-        return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=runtime.device).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"cannot use the device {runtime.device}: {error}") from None
-
-
-def _dtype(runtime: RuntimeConfig) -> torch.dtype:
-    auto = torch.float32 if _device(runtime).type == "cpu" else torch.bfloat16
-    return {"auto": auto, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[runtime.dtype]
 
 
 AutoConfig.register(RewardModelConfig.model_type, RewardModelConfig)

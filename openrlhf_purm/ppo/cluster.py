@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.plugins import PLUGINS
 from openrlhf_purm.ppo import private_copy
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class Cluster:
         wanted = _EVERYWHERE | ({} if address else _LOOPBACK) | ({} if gpus else _WITHOUT_CUDA)
         environment = {name: value for name, value in wanted.items() if name not in os.environ}
         os.environ.update(environment)
+        environment |= {PLUGINS: os.environ[PLUGINS]} if PLUGINS in os.environ else {}
         if copy:
             sys.path.insert(0, str(copy))
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(copy), os.environ.get("PYTHONPATH")]))

@@ -7,7 +7,7 @@ import ray
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.model.reward_model import Score
+from openrlhf_purm.model.score import Score
 from openrlhf_purm.ppo.config import PPOConfig
 
 

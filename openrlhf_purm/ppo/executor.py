@@ -13,7 +13,7 @@ from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
 from openrlhf_purm.data.queries import QueryParser
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import UserError, require
-from openrlhf_purm.model.reward_model import Score
+from openrlhf_purm.model.score import Score
 from openrlhf_purm.plugins import load_attribute
 from openrlhf_purm.ppo.door import Door, Scored
 

@@ -9,7 +9,8 @@ from transformers.utils import cached_file
 
 from openrlhf_purm.data.files import read_rows
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import CALIBRATION_FILE, check_reward_model, read_config
+from openrlhf_purm.model.checkpoint import CALIBRATION_FILE, read_config
+from openrlhf_purm.model.importing import check_reward_model
 from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.reward.sample_log import SampleLog

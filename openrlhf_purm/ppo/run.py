@@ -5,7 +5,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar
 
-from openrlhf_purm.model.checkpoint import check_reward_model, read_calibration
+from openrlhf_purm.methods import find_method
+from openrlhf_purm.model.checkpoint import read_calibration, read_config
+from openrlhf_purm.model.importing import check_reward_model
 from openrlhf_purm.ppo.cluster import Cluster
 from openrlhf_purm.ppo.config import GoldWorkers, PPOConfig, RewardWorkers
 from openrlhf_purm.reward.penalty import Penalty
@@ -18,8 +20,10 @@ W = TypeVar("W", RewardWorkers, GoldWorkers)
 
 def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> None:
     name = config.reward.model_name_or_path
-    method = check_reward_model(name)["method"]
+    check_reward_model(name)
     penalty = Penalty(read_calibration(name), config.penalty, default="drift")
+    method = read_config(name)["method"]
+    find_method(method)
     output = replace(config.ckpt, output_dir=config.ckpt.output_dir.resolve())
     config = replace(
         config, reward=_absolute(config.reward), gold=_absolute(config.gold), ckpt=output, penalty=penalty.config

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 from openrlhf_purm.data.rendering import Tokens
+from openrlhf_purm.model.onednn import fast_linears
 
 
 @dataclass
@@ -70,14 +71,9 @@ class Sampler:
         cache = None
         for step in range(max(limits)):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
-            output = self.model(
-                input_ids,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
+            inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+            with fast_linears(self.model):
+                output = self.model(input_ids, **inputs, use_cache=True, logits_to_keep=1)
             logits, cache = output.logits[:, -1], output.past_key_values
             if rows is not None:  # The rows that go on: at first with repeats, and later without the finished ones.
                 cache.reorder_cache(rows)

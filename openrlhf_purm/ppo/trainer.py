@@ -125,9 +125,9 @@ def _load_tokenizer(name: str, fast: bool) -> Any:
 
 # Ray will not subclass an actor, only the class inside it.
 class PenalizedTrainer(PenaltyMixin, ppo_trainer.PPOTrainer.__ray_actor_class__):  # type: ignore[name-defined]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        torch.manual_seed(self.args.train.seed)  # OpenRLHF shuffles the prompts here, and seeds only its other actors.
+    def __init__(self, policy: str, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        torch.manual_seed(strategy.seed)  # OpenRLHF shuffles the prompts here, and seeds only its other actors.
+        super().__init__(policy, strategy, *args, **kwargs)
         self.samples_generator.tokenizer = TokenizerByName(self.args)
 
 

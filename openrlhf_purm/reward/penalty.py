@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from openrlhf_purm.errors import ScoreError, UserError
-from openrlhf_purm.model.reward_model import Score, as_prediction
+from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig, UncertaintyName
 from openrlhf_purm.uncertainty.base import Uncertainty
 from openrlhf_purm.uncertainty.calibration import Calibration
@@ -29,7 +29,11 @@ class Reward:
 
 
 class Penalty:
-    def __init__(self, calibration: Calibration, config: PenaltyConfig, default: UncertaintyName = "posterior") -> None:
+    def __init__(
+        self, calibration: Calibration | None, config: PenaltyConfig, default: UncertaintyName = "posterior"
+    ) -> None:
+        if calibration is None:
+            raise UserError("this reward model has no uncertainty yet. Give it one: purm calibrate RM PAIRS --out OUT")
         name = config.uncertainty or default
         self.uncertainty = _build(name, calibration, config)
         self.weight = self.uncertainty.default_weight if config.weight is None else config.weight

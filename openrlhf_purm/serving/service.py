@@ -5,12 +5,11 @@ import logging
 import math
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from openrlhf_purm.data.queries import QueryParser
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.model.checkpoint import loading
-from openrlhf_purm.model.reward_model import RewardModel, Score
+from openrlhf_purm.model.backbone import load_tokenizer
+from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.model.score import Score
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.reward.penalty import Penalty, Reward
@@ -28,8 +27,7 @@ class RewardService:
         self.gold = Batcher(Gold.load(gold, config.gold)) if gold else None
         tokenizers = [self.model.tokenizer]
         if policy := config.actor.model_name_or_path:
-            with loading(policy):
-                tokenizers.insert(0, AutoTokenizer.from_pretrained(policy, trust_remote_code=False))
+            tokenizers.insert(0, load_tokenizer(policy, trust_remote_code=False))
         self.parser = QueryParser(tokenizers)
         self.block_size = config.block_size
         self.block: list[Score] = []

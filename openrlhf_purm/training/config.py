@@ -19,12 +19,15 @@ class BackboneConfig:
     """Recompute activations to save memory."""
     gradient_checkpointing_reentrant: bool = False
     """Use torch's reentrant kind of checkpointing."""
+    margin_loss_enable: bool = False
+    """OpenRLHF's name for --rm.method margin."""
 
 
 @dataclass(frozen=True)
 class MethodConfig:
-    method: str = "purm"
-    """bt, purm or bnrm."""
+    method: str | None = None
+    """purm (the default, unless the model has a head already), bnrm, bt, margin, label-smoothing, ensemble, heads,
+    brme, rrm, inform, grm, grm-bnrm, or a plugin's."""
     options: dict[str, str] = field(default_factory=dict)
     """The method's own settings, as in: --rm.options factors 256 eta 1e-4"""
     freeze_backbone: bool = False

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,28 +15,12 @@ from openrlhf_purm.data.rendering import shared_length
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.training import launch
 from openrlhf_purm.training.config import TrainConfig
-from openrlhf_purm.training.launch import deepspeed_config, launched
+from openrlhf_purm.training.objective import Objective, Rows
 from openrlhf_purm.training.resume import SAVED, latest_state
 
 log = logging.getLogger(__name__)
-
-Rows = list[dict[str, Any]]
-
-
-class Objective(nn.Module):
-    """The loss of some rows, weighted. Not being a transformers model, it is saved as plain weights."""
-
-    def __init__(self, model: RewardModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
-        sequences = [row[side] for row in rows for side in ("chosen", "rejected")]
-        margin, index = (
-            torch.tensor([row[key] for row in rows], device=self.model.device) for key in ("margin", "index")
-        )
-        return {"loss": weight * self.model(sequences, margin, index)}
 
 
 class PairTrainer(Trainer):
@@ -90,19 +75,18 @@ class Reporter(TrainerCallback):
             log.info(f"step {state.global_step}/{state.max_steps}: {figures}")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()
+        launch.barrier()
         if state.is_world_process_zero:
-            open(f"{args.output_dir}/checkpoint-{state.global_step}/{SAVED}", "w").close()  # noqa: PTH123
+            Path(args.output_dir, f"checkpoint-{state.global_step}", SAVED).touch()
 
 
 def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) -> dict[str, Tensor] | None:
     """Trains `model` in place. Under DeepSpeed, which owns the weights from then on, rank 0 gets them back whole."""
-    if config.model.gradient_checkpointing_enable:
-        model.backbone.gradient_checkpointing_enable({"use_reentrant": config.model.gradient_checkpointing_reentrant})
-        model.backbone.enable_input_require_grads()
+    for backbone in model.backbones if config.model.gradient_checkpointing_enable else ():
+        backbone.gradient_checkpointing_enable({"use_reentrant": config.model.gradient_checkpointing_reentrant})
+        backbone.enable_input_require_grads()
     trainer = PairTrainer(
-        Objective(model),
+        Objective(model, config.model),
         _arguments(config, model.device),
         data_collator=_collate,
         train_dataset=data,
@@ -121,7 +105,7 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
     )
     weights = trainer.accelerator.get_state_dict(trainer.deepspeed) or {}
     trainer.deepspeed.destroy()
-    return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+    return {name.removeprefix("model."): tensor for name, tensor in weights.items() if name.startswith("model.")}
 
 
 def _collate(rows: Rows) -> dict[str, Rows]:
@@ -129,7 +113,7 @@ def _collate(rows: Rows) -> dict[str, Rows]:
 
 
 def _arguments(config: TrainConfig, device: torch.device) -> TrainingArguments:
-    ranks = int(os.environ.get("WORLD_SIZE", 1)) if launched() else 1
+    ranks = launch.ranks()
     require(config.train.batch_size % ranks == 0, f"--train.batch_size must be a multiple of the {ranks} ranks")
     dtype = config.ds.param_dtype.replace("auto", "fp32" if device.type == "cpu" else "bf16")
     arguments = TrainingArguments(
@@ -150,8 +134,8 @@ def _arguments(config: TrainConfig, device: torch.device) -> TrainingArguments:
         fp16=dtype == "fp16",
         seed=config.train.seed,
         full_determinism=config.train.full_determinism_enable,
-        deepspeed=deepspeed_config(config.ds) if launched() else None,
-        use_cpu=device.type == "cpu" and not launched(),  # Under a launcher, this would silently skip DeepSpeed.
+        deepspeed=launch.deepspeed_config(config.ds) if launch.launched() else None,
+        use_cpu=device.type == "cpu" and not launch.launched(),  # It would silently skip DeepSpeed.
         save_strategy="steps" if config.ckpt.save_steps > 0 else "no",
         save_steps=max(1, config.ckpt.save_steps),
         save_total_limit=config.ckpt.max_num,

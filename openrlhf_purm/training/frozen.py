@@ -3,13 +3,14 @@
 import copy
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from math import ceil
 
 import torch
 from torch import Tensor
 
-from openrlhf_purm.methods.base import Method
+from openrlhf_purm.methods.base import Labels, Method
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
 from openrlhf_purm.training.config import AdamConfig, LoopConfig
@@ -26,7 +27,11 @@ MAX_EPOCHS, MAX_STEPS = 20, 400
 
 def fit_head(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> None:
     """Fits the head to all the pairs. Unless the epochs are given, a trial on held-out prompts finds how long for."""
-    if not model.feature_shift.any():  # A head that is already trained keeps the scale that it learned on.
+    if model.head.teacher:
+        teacher = model.with_method(model.head.teacher, {})
+        fit_head(teacher, data, loop, adam)
+        data = replace(data, columns=data.columns | {"target": data.log_probs(teacher).exp()})
+    if not model.trained:  # A head that is already trained keeps the scale that it learned on.
         spread = data.states.std(0)
         model.feature_shift.copy_(data.states.mean(0))
         model.feature_scale.copy_(spread.clamp(min=1e-3 * float(spread.median()) + 1e-8))
@@ -40,7 +45,8 @@ def fit_head(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamC
 
 def _trial(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig) -> int:
     """The number of steps after which copies of the head have the lowest NLL on prompts that they have not seen."""
-    groups = data.group if len(data.group.unique()) >= FOLDS else torch.arange(len(data))
+    groups = data.columns["group"]
+    groups = groups if len(groups.unique()) >= FOLDS else torch.arange(len(data))
     distinct = groups.unique()
     distinct = distinct[torch.randperm(len(distinct))]
     folds = min(FOLDS, len(distinct), ceil(ENOUGH_PROMPTS * FOLDS / len(distinct)))
@@ -59,7 +65,7 @@ def _trial(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamCon
 def _held_out_nll(
     model: RewardModel, data: PairStates, held: Tensor, loop: LoopConfig, adam: AdamConfig
 ) -> Iterator[float]:
-    head, test = copy.deepcopy(model.head), data.select(held)
+    head, test = copy.deepcopy(model.head), data.select(held).original()
     states = model.standardize(test.states.to(model.device))
     for _ in islice(_steps(model, head, data.select(~held), loop, adam), CHECK_EVERY - 1, None, CHECK_EVERY):
         with torch.no_grad():
@@ -75,9 +81,9 @@ def _steps(model: RewardModel, head: Method, data: PairStates, loop: LoopConfig,
     while True:
         for index in torch.randperm(len(data)).split(loop.batch_size):
             rows = data.pairs[index]
-            batch = data.states[rows], data.margin[index], data.lengths[rows], index
-            states, *rest = (tensor.to(model.device) for tensor in batch)
-            head.train().objective(model.standardize(states), *rest).backward()
+            columns = data.columns["target"][index], data.columns["margin"][index], data.lengths[rows], index
+            labels = Labels(*(column.to(model.device) for column in columns))
+            head.train().objective(model.standardize(data.states[rows].to(model.device)), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
             yield

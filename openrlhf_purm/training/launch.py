@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import torch
+
 from openrlhf_purm.training.config import EngineConfig
 
 
@@ -10,12 +12,41 @@ def launched() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if launched() else 0
+
+
+def ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if launched() else 1
+
+
 def is_main_rank() -> bool:
-    return not launched() or int(os.environ.get("RANK", 0)) == 0
+    return rank() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Each rank's value, in order."""
+    if ranks() == 1:
+        return [value]
+    if not torch.distributed.is_initialized():
+        import deepspeed
+
+        deepspeed.init_distributed()
+    values = [None] * ranks()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def barrier() -> None:
+    gather(None)
 
 
 def deepspeed_config(engine: EngineConfig) -> dict[str, Any]:
     """The Trainer fills in each `auto` from its own arguments."""
+    import deepspeed
+
+    # On a CPU, DeepSpeed would need a C++ compiler for an all-reduce that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return {
         "zero_optimization": {
             "stage": engine.zero_stage,

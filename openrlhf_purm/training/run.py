@@ -2,24 +2,30 @@
 
 import gc
 import logging
+import random
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
 from transformers import set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.selection import training_pairs
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import RewardModelConfig, check_output, read_config
+from openrlhf_purm.methods import uses_language_loss
+from openrlhf_purm.model.checkpoint import CONFIG_FILE, check_output
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.forward import is_packed
+from openrlhf_purm.model.importing import identify
 from openrlhf_purm.model.reward_model import RewardModel
-from openrlhf_purm.training.config import TrainConfig
+from openrlhf_purm.training import launch
+from openrlhf_purm.training.calibrate import finish, reference_states
+from openrlhf_purm.training.config import EvalConfig, TrainConfig
 from openrlhf_purm.training.frozen import fit_head
-from openrlhf_purm.training.launch import is_main_rank, launched
 from openrlhf_purm.training.resume import claim_states
 from openrlhf_purm.training.states import compute_states
 
@@ -28,96 +34,141 @@ log = logging.getLogger(__name__)
 
 def train(config: TrainConfig) -> RewardModel | None:
     """Trains, calibrates and saves a reward model. Under a launcher, only rank 0 returns it."""
-    frozen = config.rm.freeze_backbone
-    require(not (frozen and launched()), "--rm.freeze_backbone runs in one process: start it with `purm train`")
-    require(launched() or not config.ds.adam_offload, "--ds.adam_offload needs the deepspeed launcher")
-    require(config.eval.dataset or config.eval.steps <= 0, "--eval.steps needs --eval.dataset")
-    for source in config.data.dataset.split(","):  # A mistake in the data shows before a large model has loaded.
-        next(read_pairs(source.strip(), config.data, config.data.dataset_split))
-    if config.eval.dataset:
-        next(read_pairs(config.eval.dataset, config.data, config.eval.split))
-    if is_main_rank():
-        check_output(config.ckpt.output_dir, config.ckpt.overwrite or config.ckpt.load_enable)
-        claim_states(config.ckpt)
-
-    model = _new_model(config)
-    log.info(f"{model.config.method} on {'frozen ' * frozen}{config.model.model_name_or_path}")
-    with tokenized(training_pairs(config.data, config.train.seed), model.render) as (data, tally):
+    _check(config)
+    model, tally = _new_model(config), Tally()
+    method, frozen = model.config.method, config.rm.freeze_backbone
+    log.info(f"{method} on {'frozen ' * frozen}{config.model.model_name_or_path}")
+    if frozen and uses_language_loss(method):
+        log.info("GRM's loss acts on the backbone, so on a frozen one it does nothing")
+    pairs = model.head.augment(training_pairs(config.data, config.train.seed, tally), random.Random(config.train.seed))
+    with tokenized(pairs, model.render, tally, starts=uses_language_loss(method)) as data:
         log.info(tally)
+        require(
+            not model.head.needs_margin or data.data["margin"].to_numpy().any(),
+            f"{method} needs ratings or a `margin` column, and the data has neither. Name one with --data.margin_key",
+        )
         if frozen:
             states = compute_states(model, data, config.rm.feature_cache)
             fit_head(model, states, config.train, config.adam)
+            states = states.original()
         else:
             model = _finetuned(model, data, config)
-            if not is_main_rank():
+            if not launch.is_main_rank():
                 return None
-            chosen = torch.randperm(len(data))[: config.rm.calibration_pairs].sort().values
-            states = compute_states(model, data.select(chosen.tolist()))
-    model.calibration = states.calibration(model)
+            states = reference_states(model, data, config.rm.calibration_pairs)
+    finish(model, states)
     model.save_pretrained(config.ckpt.output_dir, overwrite=True)
     log.info(f"saved {config.ckpt.output_dir}")
     return model
 
 
+def _check(config: TrainConfig) -> None:
+    """Finds what mistakes it can before a large model has loaded."""
+    launched, frozen = launch.launched(), config.rm.freeze_backbone
+    require(not (frozen and launched), "--rm.freeze_backbone runs in one process: start it with `purm train`")
+    require(launched or not config.ds.adam_offload, "--ds.adam_offload needs the deepspeed launcher")
+    require(config.eval.dataset or config.eval.steps <= 0, "--eval.steps needs --eval.dataset")
+    require(
+        not (config.model.margin_loss_enable and config.rm.method not in (None, "margin")),
+        f"--model.margin_loss_enable means --rm.method margin, not {config.rm.method}",
+    )
+    finetuning_only = {
+        "--ds.lora.rank": config.ds.lora.rank,
+        "--ckpt.save_steps": config.ckpt.save_steps > 0,
+        "--eval.steps": config.eval.steps > 0,
+        "--logger.tensorboard_dir": config.logger.tensorboard_dir,
+        "--logger.wandb.key": config.logger.wandb.key,
+    }
+    if frozen and (unused := ", ".join(flag for flag, given in finetuning_only.items() if given)):
+        log.warning(f"the backbone is frozen, so there is no use for {unused}")
+    for source in config.data.dataset.split(","):
+        next(read_pairs(source.strip(), config.data, config.data.dataset_split))
+    if config.eval.dataset:
+        next(read_pairs(config.eval.dataset, config.data, config.eval.split))
+    if launch.is_main_rank():
+        check_output(config.ckpt.output_dir, config.ckpt.overwrite or config.ckpt.load_enable)
+        claim_states(config.ckpt)
+
+
 def _new_model(config: TrainConfig) -> RewardModel:
     set_seed(config.train.seed)
-    name = config.model.model_name_or_path
+    name, frozen = config.model.model_name_or_path, config.rm.freeze_backbone
+    method = "margin" if config.model.margin_loss_enable else config.rm.method
+    if frozen and method == "ensemble":
+        log.info("an ensemble's frozen backbones would all be the same, so its members share one")
+        method = "heads"
     # Small updates vanish in 16-bit weights, so without DeepSpeed's fp32 copy the weights themselves are fp32.
-    in_place = not (config.rm.freeze_backbone or config.ds.lora.rank or launched())
+    in_place = not (frozen or config.ds.lora.rank or launch.launched())
     runtime = RuntimeConfig(
         dtype="fp32" if in_place else config.ds.param_dtype,
         batch_tokens=config.train.batch_tokens,
         trust_remote_code=config.model.trust_remote_code,
     )
-    if read_config(name).get("model_type") == RewardModelConfig.model_type:
-        model = RewardModel.from_pretrained(name, runtime=runtime)
-        method = model.config.method
-        require(method == config.rm.method, f"{name} has a {method} head, which is kept: pass --rm.method {method}")
+    text = {"max_len": config.data.max_len, "chat_template": config.data.tokenizer_chat_template}
+    if identify(name):
+        model = RewardModel.from_pretrained(name, runtime=runtime, **text)
+        require(config.rm.pooling in (None, model.config.pooling), f"--rm.pooling: {name} has its own")
+        model = model.with_method(method or model.config.method, config.rm.options)
     else:
         model = RewardModel.from_backbone(
-            name,
-            config.rm.method,
-            config.rm.options,
-            pooling=config.rm.pooling,
-            max_len=config.data.max_len,
-            chat_template=config.data.tokenizer_chat_template,
-            runtime=runtime,
+            name, method or "purm", config.rm.options, pooling=config.rm.pooling, runtime=runtime, **text
         )
-    if config.ds.attn_implementation and not is_packed(model.backbone):
-        model.backbone.set_attn_implementation(config.ds.attn_implementation)
+    for backbone in model.backbones:
+        if config.ds.attn_implementation and not is_packed(backbone):
+            backbone.set_attn_implementation(config.ds.attn_implementation)
     return model
 
 
 def _finetuned(model: RewardModel, data: Any, config: TrainConfig) -> RewardModel:
     from openrlhf_purm.training.finetune import finetune
 
+    if teacher := model.head.teacher:
+        model, data, config = _taught(model.cpu(), teacher, data, config)
     with ExitStack() as stack:
         held_out = None
         if config.eval.dataset and config.eval.steps > 0:
             pairs = read_pairs(config.eval.dataset, config.data, config.eval.split)
-            held_out, _ = stack.enter_context(tokenized(pairs, model.render))
+            held_out = stack.enter_context(
+                tokenized(pairs, model.render, starts=uses_language_loss(model.config.method))
+            )
         adapters = _add_adapters(model, config)
         weights = finetune(model, data, held_out, config)
-    if not is_main_rank():
+    unset_hf_deepspeed_config()
+    if not launch.is_main_rank():
         return model
     if weights is not None:
-        unset_hf_deepspeed_config()
         gc.collect()
         model = _new_model(config)
         adapters = _add_adapters(model, config)
         model.load_state_dict(weights)
-    if adapters:
-        adapters.merge_and_unload()
+    for adapter in adapters:
+        adapter.merge_and_unload()
     return model.eval()
 
 
-def _add_adapters(model: RewardModel, config: TrainConfig) -> Any:
-    """Puts LoRA adapters into the backbone's own layers, and returns peft's handle on them."""
+def _taught(model: RewardModel, method: str, data: Any, config: TrainConfig) -> tuple[RewardModel, Any, TrainConfig]:
+    """Trains the teacher into the output folder. The student starts from its backbone, with its p as each target."""
+    folder = config.ckpt.output_dir / "teacher"
+    if not (config.ckpt.load_enable and (folder / CONFIG_FILE).exists()):
+        checkpoints = replace(config.ckpt, output_dir=folder, path=config.ckpt.states / "teacher")
+        train(replace(config, rm=replace(config.rm, method=method, options={}), ckpt=checkpoints, eval=EvalConfig()))
+    launch.barrier()
+    config = replace(config, model=replace(config.model, model_name_or_path=str(folder)))
+    teacher = _new_model(replace(config, rm=replace(config.rm, method=method, options={})))
+    share = compute_states(teacher, data.shard(launch.ranks(), launch.rank(), contiguous=True))
+    targets = np.concatenate(launch.gather(share.log_probs(teacher).exp().numpy()))
+    del teacher
+    config = replace(config, rm=replace(config.rm, method=model.config.method))
+    return _new_model(config), data.remove_columns("target").add_column("target", targets), config
+
+
+def _add_adapters(model: RewardModel, config: TrainConfig) -> list[Any]:
+    """Puts LoRA adapters into the backbones' own layers, and returns peft's handles on them."""
     lora = config.ds.lora
     if not lora.rank:
-        return None
+        return []
     from peft import LoraConfig, get_peft_model
 
     targets = "all-linear" if lora.target_modules == ("all-linear",) else list(lora.target_modules)
-    settings = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
-    return get_peft_model(model.backbone, settings)
+    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "target_modules": targets}
+    return [get_peft_model(backbone, LoraConfig(**settings)) for backbone in model.backbones]

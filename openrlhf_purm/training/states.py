@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from openrlhf_purm.data.rendering import Tokens
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
-from openrlhf_purm.uncertainty.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,8 @@ class PairStates:
     """[n] Its tokens."""
     pairs: Tensor
     """[m, 2] The rows of the chosen and the rejected sample."""
-    margin: Tensor
-    """[m]"""
-    group: Tensor
-    """[m] Equal for pairs that share a prompt."""
+    columns: dict[str, Tensor]
+    """[m] each: the tokenized data's `target`, `margin`, `group` and `augmented`."""
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -36,11 +33,17 @@ class PairStates:
     def select(self, index: Tensor) -> Self:
         """Some of the pairs, with only the samples that they use."""
         used, pairs = self.pairs[index].unique(return_inverse=True)
-        samples = {"states": self.states[used], "lengths": self.lengths[used]}
-        return replace(self, **samples, pairs=pairs, margin=self.margin[index], group=self.group[index])
+        columns = {name: column[index] for name, column in self.columns.items()}
+        return type(self)(self.states[used], self.lengths[used], pairs, columns)
 
-    def calibration(self, model: RewardModel) -> Calibration:
-        return Calibration.fit(model.predict(self.states), self.pairs)
+    def original(self) -> Self:
+        """The pairs that were read, without those that a method added."""
+        return self.select(~self.columns["augmented"])
+
+    def log_probs(self, model: RewardModel) -> Tensor:
+        """[m] The model's log p(chosen ≻ rejected)."""
+        prediction = model.predict(self.states)
+        return model.head.log_prob(prediction[self.pairs[:, 0]], prediction[self.pairs[:, 1]])
 
 
 def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> PairStates:
@@ -69,8 +72,7 @@ def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> 
         torch.stack([known[key] for key in rows]),
         torch.tensor(lengths),
         torch.tensor(pairs).view(-1, 2),
-        torch.tensor(data["margin"][:]),
-        torch.tensor(data["group"][:]),
+        {name: torch.tensor(data[name][:]) for name in ("target", "margin", "group", "augmented")},
     )
 
 

@@ -30,8 +30,8 @@ class Calibration:
     """[n] Its standard deviation, where the method has one."""
 
     @classmethod
-    def fit(cls, samples: Prediction, pairs: Tensor) -> Self:
-        """From the predictions for distinct samples, and [m, 2] indices of the chosen and the rejected one."""
+    def fit(cls, samples: Prediction, pairs: Tensor, probabilities: Tensor) -> Self:
+        """From predictions for distinct samples, [m, 2] indices of each pair's two, and its p(chosen ≻ rejected)."""
         mean, features = samples.mean.cpu(), samples.features.cpu()
         if not (mean.isfinite().all() and features.isfinite().all()):
             raise UserError("the model gives NaN or infinity on its training data. Try a lower --adam.lr")
@@ -41,9 +41,8 @@ class Calibration:
         z = features - centre
 
         hessian = torch.zeros(len(centre), len(centre), dtype=torch.float64)
-        for chosen, rejected in (block.T for block in pairs.split(4096)):
-            p = torch.sigmoid(mean[chosen] - mean[rejected]).double()
-            d = (z[chosen] - z[rejected]).double()
+        for block, p in zip(pairs.split(4096), probabilities.double().split(4096), strict=True):
+            d = (z[block[:, 0]] - z[block[:, 1]]).double()
             hessian += (d.T * (p * (1 - p)).clamp(min=1e-6)) @ d
         covariance = sum((block.double().T @ block.double() for block in z.split(4096)), torch.zeros_like(hessian))
 

@@ -1,0 +1,33 @@
+"""GRM, which keeps a reward model's backbone a language model (Yang et al. 2024). It goes with any head."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+WEIGHT, BETA = 0.01, 0.1
+
+
+class LanguageLoss(nn.Module):
+    """The loss is (1 − 0.01) · the head's + 0.01 · −log S(0.1 · Σ log π(chosen)), through the fixed output layer."""
+
+    output_layer: Tensor
+
+    def __init__(self, output_layer: Tensor, softcap: float | None = None) -> None:
+        super().__init__()
+        self.register_buffer("output_layer", output_layer.detach().clone(), persistent=False)
+        self.softcap = softcap
+
+    def forward(self, head_loss: Tensor, states: Tensor, tokens: Tensor, lengths: list[int]) -> Tensor:
+        """`states` [T, width] predict `tokens` [T], which are the chosen responses end to end."""
+        # The logits are far larger than anything else here, so each block's are recomputed in the backward pass.
+        blocks = zip(states.split(1024), tokens.split(1024), strict=True)
+        log_probs = torch.cat([checkpoint(self._log_probs, *block, use_reentrant=False) for block in blocks])
+        totals = torch.stack([part.sum() for part in log_probs.split(lengths)])
+        return (1 - WEIGHT) * head_loss - WEIGHT * F.logsigmoid(BETA * totals).mean()
+
+    def _log_probs(self, states: Tensor, tokens: Tensor) -> Tensor:
+        logits = F.linear(states.to(self.output_layer.dtype), self.output_layer).float()
+        if self.softcap:
+            logits = self.softcap * torch.tanh(logits / self.softcap)
+        return -F.cross_entropy(logits, tokens, reduction="none")

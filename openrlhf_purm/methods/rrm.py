@@ -1,0 +1,39 @@
+"""The Robust Reward Model (Liu et al. 2025)."""
+
+from collections.abc import Iterator
+from itertools import combinations, product
+from random import Random
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from openrlhf_purm.data.sample import Pair, Sample
+from openrlhf_purm.data.tokenized import chunks
+from openrlhf_purm.methods.base import Labels, Prediction
+from openrlhf_purm.methods.bt import BradleyTerry
+
+
+class RRM(BradleyTerry):
+    """BT on more pairs, so that what a response looks like counts for nothing unless it answers the prompt.
+
+    Each pair, or a `share` of them, gains 14 from the four responses of two pairs with other prompts: 8 in which one
+    of its own responses beats a foreign one, and 6 ties between foreign ones.
+    """
+
+    def __init__(self, width: int, *, share: float = 1.0) -> None:
+        super().__init__(width)
+        self.share = share
+
+    def augment(self, pairs: Iterator[Pair], rng: Random) -> Iterator[Pair]:
+        for pool in chunks(pairs, 16_384):
+            for pair in pool:
+                yield pair
+                prompt = pair.chosen.prompt
+                others = [other for other in rng.sample(pool, min(len(pool), 16)) if other.chosen.prompt != prompt]
+                if rng.random() < self.share:
+                    foreign = [Sample(prompt, side.response) for o in others[:2] for side in (o.chosen, o.rejected)]
+                    yield from (Pair(*both, augmented=True) for both in product((pair.chosen, pair.rejected), foreign))
+                    yield from (Pair(*both, target=0.5, augmented=True) for both in combinations(foreign, 2))
+
+    def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
+        return F.binary_cross_entropy_with_logits(chosen.mean - rejected.mean, labels.target)

@@ -1,0 +1,29 @@
+"""What a model says about one sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from openrlhf_purm.methods.base import Prediction
+
+
+@dataclass(frozen=True)
+class Score:
+    """It does not depend on what else was scored."""
+
+    mean: float
+    """The reward, in standard deviations from the mean of the reference population."""
+    raw_mean: float
+    raw_std: float | None
+    features: np.ndarray
+    prompt_cut: int
+    response_cut: int
+
+
+def as_prediction(scores: Sequence[Score]) -> Prediction:
+    """The raw values of some scores as tensors."""
+    std = None if scores[0].raw_std is None else torch.tensor([score.raw_std for score in scores])
+    features = torch.from_numpy(np.stack([score.features for score in scores]))
+    return Prediction(torch.tensor([score.raw_mean for score in scores]), features, std)
