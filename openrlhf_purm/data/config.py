@@ -1,5 +1,6 @@
 """Which pairs to read, and how."""
 
+import json
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,6 +33,8 @@ class Reading(Columns):
     """The split of a hub data set."""
     max_samples: int | None = None
     """The most pairs to read from each data set."""
+    sample: int | None = None
+    """Train on this many pairs, drawn at random from all that were read."""
     half: Literal["proxy", "gold"] | None = None
     """Train on one of two halves that share no prompt."""
     flip_labels: float = 0.0
@@ -44,6 +47,7 @@ class Reading(Columns):
     def __post_init__(self) -> None:
         require(len(self.labels) != 1, "--data.labels needs a label for each side")
         require(0 <= self.flip_labels <= 1, "--data.flip_labels must be between 0 and 1")
+        require(self.sample is None or self.sample > 0, "--data.sample must be positive")
         require(self.max_samples is None or self.max_samples > 0, "--data.max_samples must be positive")
 
 
@@ -53,5 +57,17 @@ class DataConfig(Reading):
     """Files or hub data sets, separated by commas."""
     apply_chat_template: bool = False
     """Accepted for OpenRLHF's scripts. A chat template is always applied."""
+    input_template: str | None = None
+    """OpenRLHF's alternative to a chat template: text with {} for the prompt, which the response then follows."""
     dataloader_num_workers: int = 0
     """Processes that load batches."""
+
+    @property
+    def template(self) -> str | None:
+        if not self.input_template or self.apply_chat_template:
+            return self.tokenizer_chat_template
+        require("{}" in self.input_template, "--data.input_template needs {} for the prompt")
+        prompt = json.dumps(self.input_template, ensure_ascii=False) + ".format(message.content)"
+        response = "message.content + ' ' + (eos_token or '')"
+        turn = f"{response} if message.role == 'assistant' else {prompt}"
+        return "{% for message in messages %}{{ " + turn + " }}{% endfor %}"

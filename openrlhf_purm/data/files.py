@@ -55,7 +55,7 @@ def _column_name(name: object) -> str:
 
 
 def read_rows(source: str, split: str = "train") -> Iterator[Row]:
-    """The rows of a file, a data set's folder, or a hub data set (`name`, or `name@folder` for part of one)."""
+    """The rows of a file, a data set's folder, or a hub data set: `name`, `name:configuration` or `name@folder`."""
     empty = True
     try:
         for place, record in _records(source, split):
@@ -95,7 +95,7 @@ def _records(source: str, split: str) -> Iterator[tuple[str, Any]]:
 
 def _is_hub_name(source: str, suffix: str) -> bool:
     is_file = suffix in (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt")
-    return not is_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", source) is not None
+    return not is_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+([:@].+)?", source) is not None
 
 
 def _numbered(records: Any) -> Iterator[tuple[str, Any]]:
@@ -125,7 +125,7 @@ def _data_set(source: str, split: str) -> Any:
     if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
         data = datasets.load_from_disk(name)
     else:
-        data = datasets.load_dataset(name, data_dir=folder or None)
+        data = datasets.load_dataset(*name.split(":", 1), data_dir=folder or None)
     if not isinstance(data, dict):
         return data
     if split not in data:

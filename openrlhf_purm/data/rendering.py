@@ -89,7 +89,7 @@ class Renderer:
         return self._controls.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
     def _frame(self, prompt: Sequence[Message]) -> tuple[str, str]:
-        return self._write([Message(role, self._defuse(content)) for role, content in prompt or [("user", "")]])
+        return self._write([Message(role, self._defuse(content)) for role, content in prompt or [Message("user", "")]])
 
     def _write(self, prompt: list[Message]) -> tuple[str, str]:
         """The template's text before and after the response."""

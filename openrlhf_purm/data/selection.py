@@ -1,6 +1,7 @@
 """The stream of pairs that a model trains on: mixed, halved and flipped as asked."""
 
 import hashlib
+import heapq
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,6 +28,8 @@ def training_pairs(config: DataConfig, seed: int, tally: Tally | None = None) ->
         pairs: Iterator[Pair] = chain.from_iterable(_read(source, config, tally) for source in sources)
     else:
         pairs = _mix(sources, _weights(config.dataset_probs, len(sources)), config, rng, tally)
+    if config.sample:
+        pairs = iter(heapq.nsmallest(config.sample, pairs, key=lambda _: rng.random()))
     for pair in pairs:
         yield replace(pair, chosen=pair.rejected, rejected=pair.chosen) if rng.random() < config.flip_labels else pair
 

@@ -23,13 +23,12 @@ def evaluate(
     foreign: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Any]:
     """With a `penalty`, its uncertainty is judged too, and told apart from that of each `foreign` set of samples."""
-    blocks, groups, prompts, subsets = [], [], [], []
+    blocks, origins = [], []
     with progress("Evaluating", None):
         for chunk in chunks(pairs, 4096):
             blocks.append(_measure(model, chunk, penalty))
-            groups += map(prompt_group, chunk)
-            prompts += (hash(pair.chosen.prompt) for pair in chunk)
-            subsets += (pair.subset for pair in chunk)
+            origins += [(prompt_group(pair), hash(pair.chosen.prompt), pair.subset) for pair in chunk]
+    groups, prompts, subsets = zip(*origins, strict=True)
     log_prob, reward, length, uncertainty, cut = map(torch.cat, zip(*blocks, strict=True))
     correct = metrics.wins(reward[:, 0] - reward[:, 1])
     figures: dict[str, Any] = {

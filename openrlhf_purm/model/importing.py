@@ -165,7 +165,7 @@ def _read_tensors(name: str, pattern: str) -> dict[str, Tensor]:
             shards = json.loads(Path(index).read_bytes())["weight_map"]
             files = [find(file) for file in {file for key, file in shards.items() if re.search(pattern, key)}]
         require(all(files), f"{name} has no safetensors weights, and a pickle is never loaded. Save it as safetensors")
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in files:
             with safe_open(file, "pt") as shard:
                 tensors |= {key: shard.get_tensor(key) for key in shard.keys() if re.search(pattern, key)}  # noqa: SIM118

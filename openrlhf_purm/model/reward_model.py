@@ -213,8 +213,8 @@ class RewardModel(PreTrainedModel):
         rendered = self.render(samples)
         prediction = self.predict(self.embed([window for item in rendered for window in item.windows]))
         stds = [None] * len(prediction.mean) if prediction.std is None else prediction.std.tolist()
-        finite = prediction.mean.isfinite() & prediction.features.isfinite().all(-1)
-        finite = (finite if prediction.std is None else finite & prediction.std.isfinite()).tolist()
+        values = [prediction.mean, prediction.features] + ([] if prediction.std is None else [prediction.std])
+        finite = torch.column_stack(values).isfinite().all(1).tolist()
         raw = prediction.mean.tolist()
         means = self.calibration.standardize(prediction.mean).tolist() if self.calibration else raw
         features = prediction.features.numpy()

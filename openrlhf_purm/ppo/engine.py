@@ -57,7 +57,7 @@ class AsyncLLMEngine:
         alike = defaultdict(list)
         for index, (_, params) in sorted(enumerate(requests), key=lambda item: item[1][0]):
             alike[astuple(replace(params, max_tokens=None))].append(index)
-        completions = {}
+        completions: dict[int, Completion] = {}
         for indices in alike.values():
             prompts = [requests[index][0] for index in indices]
             limits = [requests[index][1].max_tokens or 1 for index in indices]

@@ -85,10 +85,11 @@ class AgentExecutor(AgentExecutorBase):
         # Evaluation and dynamic filtering see this reward. The trainer subtracts the penalty.
         config = self.door.config
         reward = (score.raw_mean if config.penalty.raw_units else score.mean) + config.reward.rule_weight * (rule or 0)
+        filter_score = next(value for value in (output.get("scores"), rule, reward) if value is not None)
         return output | {
             "label": Scored(output["label"], sample, score, rule, wait),
             "reward": reward,
-            "scores": reward if rule is None else _number(output.get("scores", rule)),
+            "scores": _number(filter_score),
         }
 
     def _sample(self, output: dict[str, Any], tokenizer: Any) -> Sample:

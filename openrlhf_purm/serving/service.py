@@ -35,12 +35,13 @@ class RewardService:
         log.info(f"ready: method {self.model.config.method}, {self.penalty}{blocks}")
 
     async def __call__(self, queries: list[str], prompts: list[str] | None) -> dict[str, Any]:
-        samples = list(map(self.parser.from_query, queries, prompts or [None] * len(queries)))
-        rewards, *gold = await asyncio.gather(self.proxy(samples), *([self.gold(samples)] if self.gold else []))
+        samples = [self.parser.from_query(query, prompts[i] if prompts else None) for i, query in enumerate(queries)]
+        gold = asyncio.create_task(self.gold(samples)) if self.gold else None
+        rewards = await self.proxy(samples)
         names = ("proxy_reward", "uncertainty", "penalty", "prompt_cut", "response_cut")
         logs = {name: [float(getattr(reward, name)) for reward in rewards] for name in names}
         if gold:  # OpenRLHF crashes on a missing key, so a gap in gold is NaN.
-            logs["gold_reward"] = [math.nan if value is None else value for value in gold[0]]
+            logs["gold_reward"] = [math.nan if value is None else value for value in await gold]
         values = [reward.reward for reward in rewards]
         return {"rewards": values, "scores": values, "extra_logs": logs}
 

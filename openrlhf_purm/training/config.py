@@ -19,6 +19,8 @@ class BackboneConfig:
     """Recompute activations to save memory."""
     gradient_checkpointing_reentrant: bool = False
     """Use torch's reentrant kind of checkpointing."""
+    loss_type: Literal["sigmoid", "logexp"] = "sigmoid"
+    """Accepted for OpenRLHF's scripts. Its two losses are the same function."""
     margin_loss_enable: bool = False
     """OpenRLHF's name for --rm.method margin."""
 
@@ -105,6 +107,8 @@ class EngineConfig:
     """Accepted for OpenRLHF's scripts. Samples are always packed where that is exact."""
     attn_implementation: str | None = None
     """transformers' attention, for a backbone that cannot be packed."""
+    value_head_prefix: Literal["score"] = "score"
+    """Accepted for OpenRLHF's scripts. It is the head's name after `purm export`."""
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 
@@ -174,6 +178,8 @@ class TrainConfig:
     ds: EngineConfig = field(default_factory=EngineConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    optim: Literal["adam"] = "adam"
+    """The optimizer."""
     lr_scheduler: str = "cosine_with_min_lr"
     """A transformers schedule, for fine-tuning."""
     lr_warmup_ratio: float = 0.03

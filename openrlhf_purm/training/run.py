@@ -104,7 +104,7 @@ def _new_model(config: TrainConfig) -> RewardModel:
         batch_tokens=config.train.batch_tokens,
         trust_remote_code=config.model.trust_remote_code,
     )
-    text = {"max_len": config.data.max_len, "chat_template": config.data.tokenizer_chat_template}
+    text: dict[str, Any] = {"max_len": config.data.max_len, "chat_template": config.data.template}
     if identify(name):
         model = RewardModel.from_pretrained(name, runtime=runtime, **text)
         require(config.rm.pooling in (None, model.config.pooling), f"--rm.pooling: {name} has its own")
