@@ -173,8 +173,9 @@ class Lab:
             rows = ({"chosen": _messages(pair.chosen), "rejected": _messages(pair.rejected)} for pair in pairs)
             Path(folder, "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
             flags = (
-                f"--model.model_name_or_path {TINY} --data.dataset {folder}/pairs.jsonl --ckpt.output_dir {folder}/model "
-                f"--rm.method {run.method} --adam.lr {run.lr} --train.seed {run.seed} --train.batch_size 32 --data.max_len 256"
+                f"--model.model_name_or_path {TINY} --rm.method {run.method} --adam.lr {run.lr} "
+                f"--train.seed {run.seed} --train.batch_size 32 --data.max_len 256 "
+                f"--data.dataset {folder}/pairs.jsonl --ckpt.output_dir {folder}/model"
             )
             model = train(parse(TrainConfig, "train", flags.split()))
         with tokenized(test, model.render) as rows:

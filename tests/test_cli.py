@@ -54,6 +54,12 @@ def test_the_command_line_beats_a_config_file_which_beats_a_preset(tmp_path):
     assert (config.rm.options, config.rm.freeze_backbone, config.ckpt.overwrite) == ({"factors": "8"}, False, True)
 
 
+def test_a_baseline_takes_a_papers_recipe_without_its_methods_options():
+    line = "--model.model_name_or_path m --data.dataset d --ckpt.output_dir o --preset purm-paper --rm.method bt"
+    config = parse(TrainConfig, "train", line.split(), "train")
+    assert (config.rm.method, config.rm.options, config.data.template) == ("bt", {}, "question-answer")
+
+
 def test_ppo_hands_other_flags_to_openrlhf_whether_typed_or_from_a_file(tmp_path):
     (tmp_path / "a.yaml").write_text("reward: {model_name_or_path: rm, clip_range: [-5, 5]}")
     line = f"--config {tmp_path / 'a.yaml'} --preset purm-paper --train.colocate_all"

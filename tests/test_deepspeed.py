@@ -85,6 +85,8 @@ def test_killed_and_resumed_gives_the_unbroken_runs_weights(chat_backbone, pairs
     assert not (out / "config.json").exists()
     with pytest.raises(UserError, match=r"holds another run.*--ckpt\.load_enable"):
         train_rm(chat_backbone, pairs_file, out, flags)
+    with pytest.raises(UserError, match=r"holds another run with another --adam\.lr"):
+        train_rm(chat_backbone, pairs_file, out, f"{flags} --ckpt.load_enable --adam.lr 1")
     train_rm(chat_backbone, pairs_file, out, f"{flags} --ckpt.load_enable")
     torch.testing.assert_close(weights(out), weights(unbroken), atol=0, rtol=0)
 

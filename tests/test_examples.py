@@ -56,7 +56,8 @@ def test_the_bnrm_recipe_on_a_reward_model(tmp_path):
 
 def test_the_deepspeed_script_with_the_flags_of_an_openrlhf_script(chat_backbone, pairs_file, tmp_path):
     usual = (
-        "--ckpt.save_steps -1 --logger.logging_steps 1 --eval.steps -1 --train.batch_size 32 --train.micro_batch_size 8 "
+        "--ckpt.save_steps -1 --logger.logging_steps 1 --eval.steps -1 --train.batch_size 32 "
+        "--train.micro_batch_size 8 "
         "--ds.param_dtype bf16 --train.max_epochs 1 --data.max_len 8192 --adam.lr 9e-6 --data.apply_chat_template "
         "--data.chosen_key chosen --data.rejected_key rejected --ds.attn_implementation flash_attention_2 "
         "--ds.packing_samples --model.loss_type sigmoid --optim adam --ds.value_head_prefix score"

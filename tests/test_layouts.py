@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,6 +78,24 @@ def test_zero_and_one_for_sides_named_otherwise_are_not_guessed(tmp_path, base):
     assert read(tmp_path, rows, labels=("0", "1"))[0] == [("Q", "B", "A"), ("Q", "A", "B")]
 
 
+def test_zero_one_and_two_for_lettered_sides_are_not_guessed(tmp_path):
+    rows = [LETTERS | {"label": label} for label in (1, 0, 2)]
+    with pytest.raises(UserError, match="line 1: cannot tell"):
+        read(tmp_path, rows)
+    assert read(tmp_path, rows, labels=("0", "1", "2"))[0] == [("Q", "B", "A"), ("Q", "A", "B")]
+
+
+def test_a_prompt_under_an_unknown_name_is_not_lost(tmp_path):
+    rows = [{"frage": "The capital?", "system": "Be brief.", "chosen": "It is Paris.", "rejected": "It is Rome."}]
+    with pytest.raises(UserError, match=r"may be in `frage`.*--data\.prompt_key"):
+        read(tmp_path, rows)
+    found, (pair,), _ = read(tmp_path, rows, prompt_key="frage")
+    assert (found, pair.chosen.prompt[0]) == (
+        [("The capital?", "It is Paris.", "It is Rome.")],
+        ("system", "Be brief."),
+    )
+
+
 def test_margins_come_from_ratings_or_a_column(tmp_path):
     assert [pair.margin for pair in read(tmp_path, LAYOUTS["Unified-Feedback"])[1]] == [1, 1.5]
     row = {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": 2, "gap": 3}
@@ -130,7 +149,7 @@ def test_tables_with_any_separator_a_title_and_empty_rows(tmp_path_factory, rows
 def test_a_table_whose_cells_hold_messages(tmp_path):
     with (tmp_path / "a.tsv").open("w", newline="") as file:
         csv.writer(file, delimiter="\t").writerows(
-            [["chosen", "rejected"], [json.dumps(chat("Q", "A")), chat("Q", "B")]]
+            [["chosen", "rejected"], [json.dumps(chat("Q", "A")), np.array(chat("Q", "B"))]]
         )
     (pair,) = read_pairs(str(tmp_path / "a.tsv"))
     assert (pair.chosen.prompt[0].content, pair.chosen.response, pair.rejected.response) == ("Q", "A", "B")

@@ -155,6 +155,8 @@ def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
 def test_an_earlier_run_is_not_replaced(run):
     done = shell(run.line)
     assert done.returncode == 1 and "holds another run" in done.stderr
+    done = shell(f"{run.line} --ckpt.load_enable --penalty.weight 3")
+    assert done.returncode == 1 and "has another penalty" in done.stderr
     assert list(SampleLog(run.out).steps()) == run.steps
 
 
@@ -214,6 +216,7 @@ def test_async_and_colocated_with_a_share_of_gold(base, purm, bt, tmp_path):
         ("--algo.dynamic_filtering_enable", "Set --algo.dynamic_filtering_range"),
         ("--reward.normalize_enable", "--reward.normalize_enable"),
         ("--ds.lora.rank 8", "LoRA policy"),
+        ("--train.colocate_all --reward.gpus_per_worker 0.5", "leaves 0.4 of each GPU"),
         ("--ds.packing_samples", "there is no GPU here"),
         ("--algo.advantage.estimator rloo --rollout.n_samples_per_prompt 1", "requires n_samples_per_prompt > 1"),
         ("--actor.model_name_or_path {coded}", "--actor.trust_remote_code"),

@@ -76,6 +76,15 @@ def test_an_unknown_template_is_learned_from_the_tokenizer(system):
     assert QueryParser([tokenizer]).from_query(prompt + "Ici.<stop>", prompt) == make_sample(system + CHAT, "Ici.")
 
 
+@pytest.mark.parametrize("system", ["", "Be brief."])
+def test_the_date_that_llama_writes_is_not_part_of_the_system_message(system):
+    dates = "Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024"
+    opening = f"<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n{dates}\n\n{system}<|eot_id|>"
+    prompt = PROMPTS["llama 3"][0].replace("<|begin_of_text|>", opening)
+    messages = [{"role": "system", "content": system}] * bool(system) + CHAT
+    assert PARSER.from_parts(prompt, "Ici.") == make_sample(messages, "Ici.")
+
+
 def test_reasoning_that_the_prompt_opens_belongs_to_the_response():
     assert PARSER.from_parts(CHATML + "<think>\n", "Hm.</think>Ici.").response == "<think>\nHm.</think>Ici."
 

@@ -13,6 +13,7 @@ from transformers import AutoModel
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.cli.flags import parse
+from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.model.config import RuntimeConfig
@@ -107,6 +108,8 @@ def test_a_folder_with_a_model_is_refused_unless_overwritten_and_other_files_sta
     (out / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"--ckpt\.overwrite"):
         train_rm(chat_backbone, pairs_file, out, "--rm.freeze_backbone")
+    with pytest.raises(UserError, match="already holds a model"):
+        train_rm(chat_backbone, pairs_file, out, "--ckpt.load_enable")
     with pytest.raises(UserError, match="not a reward model"):
         train_rm(chat_backbone, pairs_file, chat_backbone, "--rm.freeze_backbone --ckpt.overwrite")
     train_rm(chat_backbone, pairs_file, out, "--rm.freeze_backbone --rm.method bt --ckpt.overwrite")
@@ -147,6 +150,14 @@ def test_cached_features_give_the_same_model_without_the_backbone(chat_backbone,
     first = train_rm(chat_backbone, pairs_file, tmp_path / "a", flags)
     monkeypatch.delattr("openrlhf_purm.model.forward.run")
     torch.testing.assert_close(weights(train_rm(chat_backbone, pairs_file, tmp_path / "b", flags)), weights(first))
+
+
+def test_an_input_template_writes_openrlhfs_text(chat_backbone, pairs_file, tmp_path):
+    model = RewardModel.from_pretrained(
+        train_rm(chat_backbone, pairs_file, tmp_path, "--data.input_template 'Q: {}\nA: ' --train.batch_size 16")
+    )
+    (rendered,) = model.render([make_sample("Hi {0}", "Hello")])
+    assert model.tokenizer.decode(rendered.windows[0]) == "Q: Hi {0}\nA: Hello <|im_end|>"
 
 
 def test_the_papers_presets(chat_backbone, pairs_file, tmp_path):

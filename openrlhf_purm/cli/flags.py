@@ -37,7 +37,11 @@ def _parse(schema: type, command: str, argv: list[str], preset_part: str | None,
         name, argv = _take("--preset", argv)
         if name := name or in_file:
             require(name in PRESETS, f"--preset {name} is unknown. Choose from: {', '.join(PRESETS)}")
-            from_file = [*_as_flags(PRESETS[name][preset_part]), *from_file]
+            preset = dict(PRESETS[name][preset_part])
+            method, _ = _take("--rm.method", [*from_file, *argv])
+            if "rm" in preset and method not in (None, preset["rm"]["method"]):
+                del preset["rm"]  # A baseline shares the recipe, but not the options of the paper's own method.
+            from_file = [*_as_flags(preset), *from_file]
         description += f" --preset {' or '.join(PRESETS)} starts from a paper's recipe."
     first_flag = next((index for index, word in enumerate(argv) if word.startswith("-")), len(argv))
     return tyro.cli(  # type: ignore[call-overload]

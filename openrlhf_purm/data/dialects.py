@@ -23,6 +23,8 @@ class Dialect:
     """Start, end and pad tokens, which stand between turns and belong to none."""
     default_system: str | None = None
     """What the template says when the conversation has no system message."""
+    preamble: str = ""
+    """A pattern for what the template writes before any system message."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> Self:
@@ -47,8 +49,8 @@ class Dialect:
         except TemplateError:
             system = ""
         headers = {header: role for header, role in ({system: "system"} | headers).items() if header}
-        preamble = cls(headers, tuple(markers)).split(opening)
-        return cls(headers, tuple(markers), preamble[0].content if len(preamble) > 1 else None)
+        unasked = cls(headers, tuple(markers)).split(opening)
+        return cls(headers, tuple(markers), unasked[0].content if len(unasked) > 1 else None)
 
     def split(self, text: str) -> list[Message]:
         """The turns of `text`, or none unless it opens with one of this dialect's headers."""
@@ -59,12 +61,16 @@ class Dialect:
         if before.strip():
             return []
         turns = zip(parts[::2], parts[1::2], strict=True)
-        return [Message(self.headers[header], trim(content, self.markers)) for header, content in turns]
+        messages = [Message(self.headers[header], trim(content, self.markers)) for header, content in turns]
+        if messages and messages[0].role == "system":
+            content = re.sub(f"^{self.preamble}", "", messages[0].content).strip()
+            messages[:1] = [Message("system", content)] if content else []
+        return messages
 
 
-def _tagged(header: str, *markers: str, assistant: str = "assistant") -> Dialect:
+def _tagged(header: str, *markers: str, assistant: str = "assistant", preamble: str = "") -> Dialect:
     roles = {"system": "system", "user": "user", assistant: "assistant"}
-    return Dialect({header.format(name): role for name, role in roles.items()}, markers)
+    return Dialect({header.format(name): role for name, role in roles.items()}, markers, preamble=preamble)
 
 
 KNOWN = (
@@ -72,6 +78,7 @@ KNOWN = (
     _tagged(
         "<|start_header_id|>{}<|end_header_id|>",
         *("<|begin_of_text|>", "<|eot_id|>", "<|end_of_text|>", "<|finetune_right_pad_id|>"),
+        preamble=r"Cutting Knowledge Date: .*\nToday Date: .*",
     ),
     _tagged("<start_of_turn>{}", "<bos>", "<end_of_turn>", "<eos>", "<pad>", assistant="model"),
     _tagged("<|{}|>", "<s>", "<|end|>", "</s>", "<|endoftext|>"),

@@ -61,7 +61,7 @@ def read_rows(source: str, split: str = "train") -> Iterator[Row]:
         for place, record in _records(source, split):
             if not isinstance(record, dict):
                 raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
-            if any(value not in (None, "") for value in record.values()):
+            if any(value is not None for value in record.values()):
                 empty = False
                 yield Row(f"{source}, {place}", {_column_name(key): value for key, value in record.items()})
     except UserError:
@@ -122,10 +122,13 @@ def _data_set(source: str, split: str) -> Any:
     import datasets
 
     name, _, folder = source.partition("@")
-    if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
-        data = datasets.load_from_disk(name)
-    else:
-        data = datasets.load_dataset(*name.split(":", 1), data_dir=folder or None)
+    try:
+        if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
+            data = datasets.load_from_disk(name)
+        else:
+            data = datasets.load_dataset(*name.split(":", 1), data_dir=folder or None)
+    except (RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(f"cannot read {source}: {first_line(error.__cause__ or error)}") from error
     if not isinstance(data, dict):
         return data
     if split not in data:

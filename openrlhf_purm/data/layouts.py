@@ -11,7 +11,7 @@ from typing import Any
 from openrlhf_purm.data.config import Columns
 from openrlhf_purm.data.files import Row, read_rows
 from openrlhf_purm.data.sample import Pair, Sample, read_messages
-from openrlhf_purm.data.sides import one_side, prompt_of, two_sides
+from openrlhf_purm.data.sides import one_side, prompt_of, sides_of, with_system
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.verdicts import Winner, number
 from openrlhf_purm.errors import UserError, require
@@ -36,7 +36,7 @@ def read_samples(source: str, split: str = "train") -> Iterator[Sample]:
                 yield Sample.from_messages(read_messages(row["messages"]))
             else:
                 prompt = prompt_of(row)
-                yield one_side(row["prompt"] if prompt is None else prompt, row["response"])
+                yield with_system(row, one_side(row["prompt"] if prompt is None else prompt, row["response"]))
 
 
 def read_pairs(
@@ -110,7 +110,7 @@ def _both(row: Row, sides: tuple[str, str], columns: Columns) -> tuple[Sample, S
     first, second = row[sides[0]], row[sides[1]]
     if row.has("turn") and isinstance(first, list):  # MT-Bench keeps both turns in a row that judges the first.
         first, second = (_up_to_turn(side, int(number(row, "turn"))) for side in (first, second))
-    return two_sides(prompt_of(row, columns.prompt_key), first, second)
+    return sides_of(row, columns.prompt_key, first, second)
 
 
 def _up_to_turn(side: Any, turn: int) -> Any:
@@ -127,7 +127,7 @@ def _chosen_and_rejected(columns: Columns, row: Row) -> Iterator[Comparison]:
     # RewardBench 2 has a list of texts on each side.
     lists = [v if isinstance(v, list) and v and isinstance(v[0], str) else [v] for v in (row[side] for side in sides)]
     for chosen, rejected in product(*lists):
-        yield (*two_sides(prompt_of(row, columns.prompt_key), chosen, rejected), margin, lead != 0)
+        yield (*sides_of(row, columns.prompt_key, chosen, rejected), margin, lead != 0)
 
 
 def _by_ratings(columns: Columns, sides: tuple[str, str], ratings: tuple[str, str], row: Row) -> Iterator[Comparison]:
@@ -141,14 +141,15 @@ def _scored_choices(columns: Columns, row: Row) -> Iterator[Comparison]:
     require(isinstance(targets, dict), "`targets` must hold `choices` and their `labels`")
     scored = zip(targets["choices"], targets["labels"], strict=True) if "choices" in targets else targets.items()
     for (first, one), (second, other) in combinations(scored, 2):
-        yield (*two_sides(prompt_of(row, columns.prompt_key), first, second), None, one - other)
+        yield (*sides_of(row, columns.prompt_key, first, second), None, one - other)
 
 
 def _rated(columns: Columns, response: str, rating: str, group: Row) -> Iterator[Comparison]:
     rated = []
     for row in group["rows"]:
         with row.blamed():
-            rated.append((one_side(prompt_of(row, columns.prompt_key), row[response]), number(row, rating)))
+            sample = with_system(row, one_side(prompt_of(row, columns.prompt_key), row[response]))
+            rated.append((sample, number(row, rating)))
     for (first, one), (second, other) in combinations(rated, 2):
         yield first, second, one - other, one - other
 

@@ -7,6 +7,7 @@ from typing import Any
 from openrlhf_purm.data.dialects import KNOWN, make_sample, parse_transcript, trim
 from openrlhf_purm.data.files import Row
 from openrlhf_purm.data.sample import Message, Sample, read_messages
+from openrlhf_purm.errors import require
 
 PROMPT_COLUMNS = (
     "prompt",
@@ -17,13 +18,15 @@ PROMPT_COLUMNS = (
     "instruction",
     "input",
     "query",
+    "problem",
+    "context",
 )
 
 
 def prompt_of(row: Row, key: str | None = None) -> Any:
     """The row's prompt, as text or messages, or None if it has no column of its own."""
-    column = key or next((column for column in PROMPT_COLUMNS if row.has(column)), None)
-    if column is None:
+    column = next(filter(row.has, PROMPT_COLUMNS), None) if key is None else key
+    if not column:
         return None
     prompt = _as_text(row[column])
     if not key and column == "instruction" and row.fields.get("input"):
@@ -31,9 +34,31 @@ def prompt_of(row: Row, key: str | None = None) -> Any:
     if isinstance(prompt, str) and "\n<extra_id_1>Assistant\n" in prompt:  # HelpSteer2's earlier turns.
         parts = ["User", *re.split(r"\n<extra_id_1>(User|Assistant)\n", prompt)]
         prompt = [Message(*turn) for turn in zip(parts[::2], parts[1::2], strict=True)]
-    if row.fields.get("system") and (messages := make_sample(prompt, "").prompt) and messages[0].role != "system":
-        prompt = [Message("system", str(row["system"])), *messages]
     return prompt
+
+
+def sides_of(row: Row, prompt_key: str | None, first: Any, second: Any) -> tuple[Sample, Sample]:
+    """Two of the row's responses, each after its prompt."""
+    prompt = prompt_of(row, prompt_key)
+    if prompt is None and prompt_key is None and isinstance(first, str) and not parse_transcript(first):
+        texts = [
+            name
+            for name, cell in row.fields.items()
+            if isinstance(cell, str) and " " in cell and cell not in (first, second)
+        ]
+        require(
+            not set(texts) - {"system"},
+            f"the prompt may be in `{'` or `'.join(texts)}`. "
+            "Name its column with --data.prompt_key, or give that flag '' for none",
+        )
+    one, other = two_sides(prompt, first, second)
+    return with_system(row, one), with_system(row, other)
+
+
+def with_system(row: Row, sample: Sample) -> Sample:
+    if not row.fields.get("system") or any(message.role == "system" for message in sample.prompt):
+        return sample
+    return Sample((Message("system", str(row["system"]).strip()), *sample.prompt), sample.response)
 
 
 def two_sides(prompt: Any, first: Any, second: Any) -> tuple[Sample, Sample]:

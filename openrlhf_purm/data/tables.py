@@ -5,6 +5,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -66,9 +67,11 @@ def _value(cell: str) -> Any:
     """A cell is text, unless it holds messages: as JSON, or as pandas writes them."""
     if not re.match(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", cell):
         return cell
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError):
-            continue
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError):
+        # An array is written with no commas between its messages.
+        return ast.literal_eval(re.sub(r"\}\s+(?=\{'(role|content|from|value)': )", "}, ", cell.strip()))
+    if cell.lstrip().startswith("["):
+        raise csv.Error("a cell starts like a list of messages, and is not one")
     return cell

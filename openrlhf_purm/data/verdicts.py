@@ -45,9 +45,11 @@ class Winner:
             for side, sign in zip(self.sides, (1, -1), strict=True):
                 if _ending(label) == _ending(side):
                     return sign
-            if label in ("1", "2") and not _ending(self.sides[0]).isdigit() and self._counts_from_one:
+            # Labels of 0 and 1 alone could be places or say whether the first won. For sides named by letter,
+            # 0, 1 and 2 could put the tie at either end.
+            if label in ("1", "2") and not _ending(self.sides[0]).isdigit() and self._numbers == {"1", "2"}:
                 return 1 if label == "1" else -1
-            if label == "0" and _ending(self.sides[0]) != "0" and self._counts_from_one:
+            if label == "0" and _ending(self.sides[1]) == "2" and "2" in self._numbers:
                 return 0
         raise UserError(
             f"cannot tell whether `{self.column}` = {label} means `{self.sides[0]}`, `{self.sides[1]}` or a tie. "
@@ -55,9 +57,9 @@ class Winner:
         )
 
     @cached_property
-    def _counts_from_one(self) -> bool:
-        """Labels 0 and 1 alone could be places, or say whether the first won. With a 2 they count from one."""
-        return any(row.has(self.column) and _normal(row[self.column]) == "2" for row in self.all_rows())
+    def _numbers(self) -> set[str]:
+        """Which of 0, 1 and 2 the whole file uses."""
+        return {_normal(row[self.column]) for row in self.all_rows() if row.has(self.column)} & {"0", "1", "2"}
 
 
 def _normal(label: object) -> str:

@@ -4,6 +4,7 @@ import ast
 import inspect
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ from openrlhf.cli import train_ppo_ray
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.ppo.config import PPOConfig
 
+_OURS = "agent"
 _WITHOUT_CUDA = (
     "--actor.num_gpus_per_node 1 --critic.num_gpus_per_node 1 --ref.num_gpus_per_node 1 "
     "--ds.param_dtype fp32 --ds.attn_implementation sdpa --ds.zero_stage 0 --vllm.sync_backend gloo"
@@ -31,12 +33,24 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
     }
     ours = [str(word) for item in defaults.items() for word in item]
     args = _run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
-    if not any(flag.startswith("--reward.clip") for flag in flags):
+    if not _given("--reward.clip", flags):
         args.reward.clip_range = (-math.inf, math.inf)  # OpenRLHF's ±10 comes after the penalty, and could erase it.
+    if args.train.colocate_all and not _given("--vllm.gpu_memory", flags):
+        args.vllm.gpu_memory_utilization = 0.5  # vLLM's usual 0.95 is not free beside our workers.
     return args
 
 
-_OURS = "agent"
+def with_stock_placement(config: PPOConfig, args: Any, flags: list[str]) -> PPOConfig:
+    """A script that sizes OpenRLHF's own reward model gets a worker of ours for each of its GPUs."""
+    if not _given("--reward.num_gpus_per_node", flags) and not _given("--reward.num_nodes", flags):
+        return config
+    return replace(
+        config, reward=replace(config.reward, num_workers=args.reward.num_nodes * args.reward.num_gpus_per_node)
+    )
+
+
+def _given(flag: str, flags: list[str]) -> bool:
+    return any(word.startswith(flag) for word in flags)
 
 
 def own_reward_urls(args: Any) -> list[str] | None:

@@ -17,6 +17,10 @@ class Workers:
     def __post_init__(self) -> None:
         require(self.num_workers > 0, "num_workers must be positive")
 
+    def bundles(self, count: int) -> list[int]:
+        """Which of `count` shared GPUs each worker goes on."""
+        return [index % count for index in range(self.num_workers)]
+
     def share(self, colocated: bool) -> float:
         default = 0.1 if colocated else 1.0
         return default if self.gpus_per_worker is None else self.gpus_per_worker
@@ -36,6 +40,10 @@ class GoldWorkers(Workers, GoldConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.fraction <= 1, "--gold.fraction must be above 0 and at most 1")
+
+    def bundles(self, count: int) -> list[int]:
+        """The proxy fills the GPUs from the first, and gold from the last."""
+        return [count - 1 - bundle for bundle in super().bundles(count)] if self.model_name_or_path else []
 
 
 @dataclass(frozen=True)

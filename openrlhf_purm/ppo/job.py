@@ -23,7 +23,7 @@ def gpus_needed(config: PPOConfig, args: Any) -> int:
     engines = args.vllm.num_engines * args.vllm.tensor_parallel_size
     critic = size(args.critic) if args.critic.model_name_or_path else 0
     if args.train.colocate_all:
-        return size(args.actor) + engines * args.train.async_enable + critic * args.train.colocate_critic_reward
+        return size(args.actor) + engines * args.train.async_enable
     reference = size(args.ref) if args.algo.kl.init_coef > 0 and not args.train.colocate_actor_ref else 0
     ours = [workers for workers in (config.reward, config.gold) if workers.model_name_or_path]
     shares = sum(workers.num_workers * workers.share(colocated=False) for workers in ours)

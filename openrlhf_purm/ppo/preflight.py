@@ -19,6 +19,7 @@ from openrlhf_purm.reward.sample_log import SampleLog
 def check(config: PPOConfig, args: Any, cuda: bool) -> None:
     _check_models(config, args)
     _check_prompts(args)
+    _check_placement(config, args)
     own_reward = args.train.agent_func_path or own_reward_urls(args)
     coefficient = args.reward.stop_properly_penalty_coef
     require(
@@ -80,6 +81,25 @@ def _check_models(config: PPOConfig, args: Any) -> None:
         require(not str(file).endswith(".py") or Path(str(file)).is_file(), f"{file} does not exist")
 
 
+def _check_placement(config: PPOConfig, args: Any) -> None:
+    require(
+        not args.train.colocate_critic_reward,
+        "--train.colocate_critic_reward does not place our workers. "
+        "Use --train.colocate_all or --reward.gpus_per_worker",
+    )
+    if args.train.colocate_all:  # Ray would wait for ever for an actor that does not fit.
+        roles = 1 + (not args.train.async_enable) + (args.algo.kl.init_coef > 0) + bool(args.critic.model_name_or_path)
+        taken = [0.2 * roles] * (args.actor.num_nodes * args.actor.num_gpus_per_node)
+        for workers in (config.reward, config.gold):
+            for bundle in workers.bundles(len(taken)):
+                taken[bundle] += workers.share(colocated=True)
+        require(
+            round(max(taken), 6) <= 1,
+            f"--train.colocate_all leaves {1 - 0.2 * roles:.1f} of each GPU for reward and gold workers. "
+            "Lower their num_workers or gpus_per_worker",
+        )
+
+
 def _check_prompts(args: Any) -> None:
     require(args.data.prompt_dataset, "--data.prompt_dataset is required")
     for source in args.data.prompt_dataset.split(","):
@@ -91,7 +111,7 @@ def _check_prompts(args: Any) -> None:
                 )
 
 
-def claim_output(config: PPOConfig, args: Any) -> None:
+def claim_output(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
     """Refuses an earlier run's folder, unless told to resume or to overwrite that run."""
     log = SampleLog(config.ckpt.output_dir)
     require(
@@ -100,6 +120,13 @@ def claim_output(config: PPOConfig, args: Any) -> None:
     )
     states = [Path(args.ckpt.path) / name for name in ("_actor", "_critic")]
     if args.ckpt.load_enable and states[0].exists():
+        earlier = log.description() if log.run.exists() else description
+        changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
+        require(
+            not changed,
+            f"the run in {log.folder} has another {' and '.join(changed)}. To go on from it with new settings, "
+            f"choose another --ckpt.output_dir and pass --ckpt.path {args.ckpt.path}",
+        )
         return
     has_samples = log.samples.exists() and log.samples.stat().st_size
     has_results = (log.folder / "config.json").exists() or states[0].exists()

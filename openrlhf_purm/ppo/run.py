@@ -34,22 +34,20 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> None:
 
     cuda = cluster.copy is None
     args = arguments.read_arguments(config, openrlhf_flags, cuda)
+    config = arguments.with_stock_placement(config, args, openrlhf_flags)
     preflight.check(config, args, cuda)
-    preflight.claim_output(config, args)
-    log.info(
-        f"method {method}, {penalty}, KL {args.algo.kl.init_coef:g}, gold {config.gold.model_name_or_path or 'none'}"
-    )
-
-    gpus = job.gpus_needed(config, args)
-    with cluster.connected(gpus):
-        SampleLog(output.output_dir).describe(
-            method=method,
-            penalty=asdict(penalty.config),
-            kl=args.algo.kl.init_coef,
-            policy=args.actor.model_name_or_path,
-            reward_model=config.reward.model_name_or_path,
-            gold_model=config.gold.model_name_or_path,
-        )
+    description = {
+        "method": method,
+        "penalty": asdict(penalty.config),
+        "kl": args.algo.kl.init_coef,
+        "policy": args.actor.model_name_or_path,
+        "reward_model": config.reward.model_name_or_path,
+        "gold_model": config.gold.model_name_or_path,
+    }
+    preflight.claim_output(config, args, description)
+    log.info(f"method {method}, {penalty}, KL {description['kl']:g}, gold {description['gold_model'] or 'none'}")
+    with cluster.connected(job.gpus_needed(config, args)):
+        SampleLog(output.output_dir).describe(**description)
         job.train(config, args)
 
 

@@ -12,7 +12,7 @@ from openrlhf.trainer import ppo_trainer, ppo_trainer_async
 from openrlhf.utils.utils import get_tokenizer
 
 from openrlhf_purm.data.tokenized import chunks
-from openrlhf_purm.errors import first_line
+from openrlhf_purm.errors import first_line, require
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.model.checkpoint import read_calibration
 from openrlhf_purm.ppo.door import Door, Scored
@@ -36,6 +36,7 @@ class PenaltyMixin:
         config = self.door.config
         self.penalty = Penalty(read_calibration(config.reward.model_name_or_path), config.penalty)
         self.sample_log = SampleLog(config.ckpt.output_dir)
+        require(self.sample_log.run.exists(), "--ckpt.output_dir must be on a disk that every node shares")
 
     def train_step(self, rollout_samples: list[Any], global_step: int) -> tuple[dict[str, Any], int]:
         scored: list[Scored] = [experience.labels[0] for experience in rollout_samples]
@@ -132,7 +133,8 @@ class PenalizedTrainer(PenaltyMixin, ppo_trainer.PPOTrainer.__ray_actor_class__)
 
 
 class PenalizedTrainingActor(PenaltyMixin, ppo_trainer_async.TrainingActor.__ray_actor_class__):  # type: ignore[name-defined]
-    pass
+    def broadcast_to_vllm(self) -> None:
+        super().broadcast_to_vllm()  # Ray would send a copy of the inherited method, whose own `super` then fails.
 
 
 class PenalizedAsyncTrainer(ppo_trainer_async.PPOTrainerAsync.__ray_actor_class__):  # type: ignore[name-defined]

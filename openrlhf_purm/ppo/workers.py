@@ -1,5 +1,6 @@
 """The Ray actors that hold the reward model and gold."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ class Worker:
     def __init__(self, config: RewardWorkers | GoldWorkers) -> None:
         log_to_stderr()
         self.config = config
+        if os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES") and ray.get_gpu_ids():
+            os.environ["LOCAL_RANK"] = str(ray.get_gpu_ids()[0])  # Every GPU is visible, so say which is ours.
         self.batcher: Batcher[Sample, Any] | None = None
 
     async def score(self, samples: Sequence[Sample]) -> list[Any]:
@@ -39,10 +42,7 @@ def start_workers(config: RewardWorkers | GoldWorkers, shared_gpus: Any) -> list
     share = config.share(colocated=shared_gpus is not None)
     actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=2, max_task_retries=2)(Worker)
     workers = []
-    for index in range(config.num_workers if config.model_name_or_path else 0):
-        strategy = None
-        if shared_gpus:  # The proxy fills the GPUs from the first, and gold from the last.
-            bundle = -1 - index if isinstance(config, GoldWorkers) else index
-            strategy = PlacementGroupSchedulingStrategy(shared_gpus, bundle % shared_gpus.bundle_count)
+    for bundle in config.bundles(shared_gpus.bundle_count if shared_gpus else 1):
+        strategy = PlacementGroupSchedulingStrategy(shared_gpus, bundle) if shared_gpus else None
         workers.append(actor.options(scheduling_strategy=strategy).remote(config))
     return workers

@@ -150,6 +150,7 @@ def _arguments(config: TrainConfig, device: torch.device) -> TrainingArguments:
         dataloader_pin_memory=False,
         dataloader_num_workers=config.data.dataloader_num_workers,
     )
+    launch.count_ranks(arguments.distributed_state)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # Several GPUs are DeepSpeed's job: DataParallel cannot split rows.
     return arguments
 

@@ -24,14 +24,29 @@ def is_main_rank() -> bool:
     return rank() == 0
 
 
+def join() -> None:
+    """Joins the launcher's other ranks."""
+    if not launched():
+        return
+    import deepspeed
+
+    # On a CPU, DeepSpeed would need a C++ compiler for an all-reduce that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+    deepspeed.init_distributed(verbose=False)
+
+
+def count_ranks(state: Any) -> None:
+    """accelerate takes DeepSpeed's CPU ranks for one process each, and would give them all the same data."""
+    if launched():
+        state.num_processes, state.process_index = ranks(), rank()
+        state.local_process_index = int(os.environ["LOCAL_RANK"])
+
+
 def gather(value: Any) -> list[Any]:
     """Each rank's value, in order."""
     if ranks() == 1:
         return [value]
-    if not torch.distributed.is_initialized():
-        import deepspeed
-
-        deepspeed.init_distributed()
     values = [None] * ranks()
     torch.distributed.all_gather_object(values, value)
     return values
@@ -43,10 +58,6 @@ def barrier() -> None:
 
 def deepspeed_config(engine: EngineConfig) -> dict[str, Any]:
     """The Trainer fills in each `auto` from its own arguments."""
-    import deepspeed
-
-    # On a CPU, DeepSpeed would need a C++ compiler for an all-reduce that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return {
         "zero_optimization": {
             "stage": engine.zero_stage,

@@ -1,26 +1,49 @@
-"""The states that an unfinished training leaves, and what a new one may do with them."""
+"""The states that a training leaves, and what a new one may do with them."""
 
+import json
 import shutil
+from dataclasses import asdict
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.training.config import CheckpointConfig
+from openrlhf_purm.model.checkpoint import check_output
+from openrlhf_purm.training.config import CheckpointConfig, TrainConfig
 
 SAVED = "saved"
 """A file that appears in a state once every rank has finished writing it."""
 
 
-def claim_states(config: CheckpointConfig) -> None:
-    """Refuses another run's states, unless told to resume from them or to overwrite them."""
-    states = list(config.states.glob("checkpoint-*"))
-    if states and not config.load_enable:
-        require(
-            config.overwrite,
-            f"{config.states} holds another run. Pass --ckpt.load_enable to resume it, or --ckpt.overwrite",
+def claim_output(config: TrainConfig) -> bool:
+    """Whether to resume. Another run's model or states are refused, unless the user gave them up."""
+    ckpt, settings = config.ckpt, _settings(config)
+    record = ckpt.states / "settings.json"
+    earlier = json.loads(record.read_bytes()) if record.exists() else {}
+    states = [*ckpt.states.glob("checkpoint-*"), *ckpt.states.glob("teacher/checkpoint-*")]
+    resume = bool(ckpt.load_enable and states and earlier == settings)
+    if states and not resume:
+        changed = ", ".join(f"--{flag}" for flag in settings if earlier.get(flag) != settings[flag])
+        cure = (
+            f" with another {changed}. Choose another folder" if changed else ". Pass --ckpt.load_enable to resume it"
         )
-        for state in states:
-            shutil.rmtree(state)
+        require(ckpt.overwrite, f"{ckpt.states} holds another run{cure}, or pass --ckpt.overwrite")
+    check_output(ckpt.output_dir, ckpt.overwrite or resume)
+    for state in [] if resume else states:
+        shutil.rmtree(state)
+    if ckpt.save_steps > 0:
+        ckpt.states.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(settings))
+    return resume
 
 
 def latest_state(config: CheckpointConfig) -> str | None:
     states = [path.parent for path in config.states.glob(f"checkpoint-*/{SAVED}")] if config.load_enable else []
     return str(max(states, key=lambda state: int(state.name.removeprefix("checkpoint-")))) if states else None
+
+
+def _settings(config: TrainConfig) -> dict[str, str]:
+    """The flags that decide what a run learns."""
+    groups = {"data": config.data, "rm": config.rm, "adam": config.adam, "ds.lora": config.ds.lora}
+    flags = {f"{group}.{name}": value for group, part in groups.items() for name, value in asdict(part).items()}
+    flags |= {f"train.{name}": getattr(config.train, name) for name in ("max_epochs", "batch_size", "seed")}
+    flags |= {f"model.{name}": getattr(config.model, name) for name in ("model_name_or_path", "margin_loss_enable")}
+    flags |= {name: getattr(config, name) for name in ("lr_scheduler", "lr_warmup_ratio", "min_lr_ratio", "max_norm")}
+    return {flag: str(value) for flag, value in flags.items() if flag != "data.dataloader_num_workers"}

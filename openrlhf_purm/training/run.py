@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from transformers import set_seed
+from transformers import SchedulerType, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
-from openrlhf_purm.errors import require
+from openrlhf_purm.errors import UserError, first_line, require
 from openrlhf_purm.methods import uses_language_loss
-from openrlhf_purm.model.checkpoint import CONFIG_FILE, check_output
+from openrlhf_purm.model.checkpoint import CONFIG_FILE
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.importing import identify
@@ -26,7 +26,7 @@ from openrlhf_purm.training import launch
 from openrlhf_purm.training.calibrate import finish, reference_states
 from openrlhf_purm.training.config import EvalConfig, TrainConfig
 from openrlhf_purm.training.frozen import fit_head
-from openrlhf_purm.training.resume import claim_states
+from openrlhf_purm.training.resume import claim_output
 from openrlhf_purm.training.states import compute_states
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,9 @@ log = logging.getLogger(__name__)
 def train(config: TrainConfig) -> RewardModel | None:
     """Trains, calibrates and saves a reward model. Under a launcher, only rank 0 returns it."""
     _check(config)
+    launch.join()
+    resume = launch.gather(launch.is_main_rank() and claim_output(config))[0]
+    config = replace(config, ckpt=replace(config.ckpt, load_enable=resume))
     model, tally = _new_model(config), Tally()
     method, frozen = model.config.method, config.rm.freeze_backbone
     log.info(f"{method} on {'frozen ' * frozen}{config.model.model_name_or_path}")
@@ -72,6 +75,8 @@ def _check(config: TrainConfig) -> None:
         not (config.model.margin_loss_enable and config.rm.method not in (None, "margin")),
         f"--model.margin_loss_enable means --rm.method margin, not {config.rm.method}",
     )
+    schedules = [schedule.value for schedule in SchedulerType]
+    require(config.lr_scheduler in schedules, f"--lr_scheduler must be one of: {', '.join(schedules)}")
     finetuning_only = {
         "--ds.lora.rank": config.ds.lora.rank,
         "--ckpt.save_steps": config.ckpt.save_steps > 0,
@@ -85,9 +90,6 @@ def _check(config: TrainConfig) -> None:
         next(read_pairs(source.strip(), config.data, config.data.dataset_split))
     if config.eval.dataset:
         next(read_pairs(config.eval.dataset, config.data, config.eval.split))
-    if launch.is_main_rank():
-        check_output(config.ckpt.output_dir, config.ckpt.overwrite or config.ckpt.load_enable)
-        claim_states(config.ckpt)
 
 
 def _new_model(config: TrainConfig) -> RewardModel:
@@ -171,4 +173,7 @@ def _add_adapters(model: RewardModel, config: TrainConfig) -> list[Any]:
 
     targets = "all-linear" if lora.target_modules == ("all-linear",) else list(lora.target_modules)
     settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "target_modules": targets}
-    return [get_peft_model(backbone, LoraConfig(**settings)) for backbone in model.backbones]
+    try:
+        return [get_peft_model(backbone, LoraConfig(**settings)) for backbone in model.backbones]
+    except ValueError as error:
+        raise UserError(f"--ds.lora.target_modules: {first_line(error)}") from None
