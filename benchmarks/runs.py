@@ -34,8 +34,8 @@ FROZEN, TINY = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"
 SEEDS, TUNING_SEED = (1, 2, 3), 100
 FOREIGN = ("math", "legal", "chinese")
 SPOILED = ("repeated", "shuffled", "off topic")
-RRM_SHARE = {"hh-helpful": 0.2, "arguments": 0.04}
-"""About 300 pairs of each are augmented, since every foreign response is a new pass of the backbone."""
+RRM_SHARE = {"hh-helpful": 0.14, "arguments": 0.025}
+"""About 200 pairs of each are augmented, since every foreign response is a new pass of the backbone."""
 
 Result = dict[str, Tensor]
 
@@ -120,9 +120,9 @@ class Lab:
             return compute_states(self.backbone, rows, self.out / "features")
 
     def _spoiled(self, data: str, how: str) -> list[Sample]:
-        """Bad responses to training prompts, each as many words as a real one."""
+        """Bad responses to the test prompts, so that only the response tells them from the test samples."""
         rng = random.Random(0)
-        samples = list(dict.fromkeys(pair.chosen for pair in self.pairs(data, "train")))
+        samples = list(dict.fromkeys(pair.chosen for pair in self.pairs(data, "test")))
         spoiled = []
         for sample in rng.sample(samples, 60):
             words = sample.response.split()

@@ -5,10 +5,10 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
-from runs import FOREIGN, SPOILED, Lab, Result, Run
 from torch import Tensor
 
 from openrlhf_purm.evaluation.metrics import auroc, calibration_error, correlation, interval, wins
+from runs import FOREIGN, SPOILED, Lab, Result, Run
 
 DATA = ("hh-helpful", "arguments")
 FROZEN_METHODS = {
@@ -138,6 +138,8 @@ def noise(lab: Lab) -> str:
     shares, rows = (0.0, 0.1, 0.2, 0.3), []
     for data in DATA:
         for name, (method, figure) in figures.items():
+            if (data, method) == ("arguments", "bnrm"):  # The slowest runs by far.
+                continue
             runs = (replace(lab.tuned(Run(data, method)), flipped=share) for share in shares)
             rows.append([data, name, *(over_seeds(lab.seeds(run), figure) for run in runs)])
     title = "Flipped labels (σ and posterior in standard deviations of the test rewards)"

@@ -16,8 +16,8 @@ from openrlhf_purm.data.config import DataConfig
 from openrlhf_purm.data.selection import training_pairs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 4, 4
-MAX_PROMPT_CHARACTERS = 500
+PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 4, 3
+MAX_PROMPT_CHARACTERS = 300
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("pairs", help="a preference file")
@@ -69,7 +69,7 @@ purm(
         "data.prompt_dataset": args.out / "prompts.jsonl",
         "data.apply_chat_template": True,
         "data.max_len": 256,
-        "rollout.max_new_tokens": 48,
+        "rollout.max_new_tokens": 32,
         "rollout.batch_size": PROMPTS_PER_STEP,
         "rollout.n_samples_per_prompt": SAMPLES_PER_PROMPT,
         "rollout.micro_batch_size": SAMPLES_PER_PROMPT,

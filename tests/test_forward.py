@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from transformers import AutoModel
 
 from openrlhf_purm.model import forward
-from openrlhf_purm.model.onednn import fast_linears
 from openrlhf_purm.model.packing import Packing, packed_batches
+from openrlhf_purm.onednn import fast_linears
 from tests.helpers import tiny_config
 
 token_lists = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=40), min_size=1, max_size=12)
@@ -60,7 +60,10 @@ def test_states_and_gradients_equal_the_plain_pass(model_type, overrides, packed
     sequences = rollouts()
     expected, found = plain(reference, sequences, pooling), forward.run(fast, sequences, pooling).pooled
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert_same_gradients(fast, found, reference, expected)
 
+
+def assert_same_gradients(fast, found, reference, expected):
     direction = torch.randn_like(expected)
     (expected * direction).sum().backward()
     (found * direction).sum().backward()
@@ -69,12 +72,14 @@ def test_states_and_gradients_equal_the_plain_pass(model_type, overrides, packed
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
-@torch.no_grad()
 def test_onednn_equals_the_plain_pass(model_type):
     reference, fast, pooling = both(model_type)
-    with fast_linears(fast):
-        found = forward.run(fast, rollouts(), pooling).pooled
-    torch.testing.assert_close(found, plain(reference, rollouts(), pooling), atol=2e-5, rtol=1e-4)
+    expected = plain(reference, rollouts(), pooling)
+    for mode in (torch.no_grad, torch.enable_grad):
+        with fast_linears(fast), mode():
+            found = forward.run(fast, rollouts(), pooling).pooled
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert_same_gradients(fast, found, reference, expected)
 
 
 LLAMA = both("llama")

@@ -146,6 +146,11 @@ def test_tables_with_any_separator_a_title_and_empty_rows(tmp_path_factory, rows
     assert found == rows
 
 
+def test_a_spreadsheets_total_row_is_no_pair(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,output_1,output_2,score_1,score_2\nQ,A,B,4,1\nTotal,,,4,1\n")
+    assert len(list(read_pairs(str(tmp_path / "a.csv")))) == 1
+
+
 def test_a_table_whose_cells_hold_messages(tmp_path):
     with (tmp_path / "a.tsv").open("w", newline="") as file:
         csv.writer(file, delimiter="\t").writerows(

@@ -79,7 +79,8 @@ def test_one_bos_and_the_ids_of_training(shared, pairs_file, tmp_path):
     sample = next(read_pairs(pairs_file)).chosen
     messages = [sample.prompt[0]._asdict(), {"role": "assistant", "content": sample.response}]
     assert loaded.render([sample])[0].windows == [in_training]
-    assert in_training == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert in_training == tokenizer.apply_chat_template(messages)["input_ids"][:-1]
+    assert in_training[-1] == tokenizer.eos_token_id
     assert in_training.count(tokenizer.bos_token_id) == 1
 
 
@@ -158,14 +159,14 @@ def test_the_prompt_is_cut_first_and_from_the_left(chat):
     text = chat.tokenizer.decode(window)
     assert len(window) == chat.config.max_len
     assert rendered.prompt_cut > 200 and rendered.response_cut == 0
-    assert "recent<|im_end|>\n<|im_start|>assistant\nstart" in text and text.endswith("end<|im_end|>\n")
+    assert "recent<|im_end|>\n<|im_start|>assistant\nstart" in text and text.endswith("end<|im_end|>")
 
 
 def test_text_past_the_limit_is_read_and_never_raises_the_reward(chat):
     core, visible = PenalizedReward(chat), "the answer seems great " * 40
     limit = len(chat.render([make_sample("Hi", visible)])[0].windows[0])
     assert limit == chat.config.max_len
-    shown = chat.tokenizer.decode(ids(chat, "Hi", visible)).rpartition("assistant\n")[2].removesuffix("<|im_end|>\n")
+    shown = chat.tokenizer.decode(ids(chat, "Hi", visible)).rpartition("assistant\n")[2].removesuffix("<|im_end|>")
     fits, kind, unkind = core(["Hi"] * 3, [shown, shown + " kind" * 200, shown + " awful" * 200])
     assert fits.response_cut == 0
     assert max(kind.reward, unkind.reward) <= fits.reward + 1e-4

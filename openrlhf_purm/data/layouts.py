@@ -55,8 +55,8 @@ def read_pairs(
     for row in _gathered(rows, columns, tally) if layout.startswith("rated") else rows:
         with row.blamed():
             for one, other, lead, sign in reader(row):
-                if not sign:
-                    tally.dropped["ties"] += 1
+                if not sign or not (one.response or other.response):
+                    tally.dropped["with no response" if sign else "ties"] += 1
                     continue
                 margin = number(row, columns.margin_key) if columns.margin_key else abs(lead or 0)
                 found = True

@@ -38,6 +38,16 @@ def choose_template(tokenizer: Any, template: str | None) -> None:
         tokenizer.chat_template = _TEMPLATES[template].read_text() if template in _TEMPLATES else template
 
 
+def then(template: str, expression: str) -> str:
+    """A chat template that writes `expression`, in which `text` is what `template` wrote."""
+    return "{% set text %}" + template + "{% endset %}{{ " + expression + " }}"
+
+
+def end_at_last_token(tokenizer: Any) -> None:
+    """Drops white space after the final end-of-turn token, whose state says far more about the response."""
+    tokenizer.chat_template = then(tokenizer.get_chat_template(), "text if add_generation_prompt else text.rstrip()")
+
+
 class Renderer:
     """Writes the prompt with the tokenizer's chat template, and puts the response in whole.
 

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.model.onednn import fast_linears
+from openrlhf_purm.onednn import fast_linears
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FLUENCY = "distilbert/distilgpt2"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from openrlhf_purm.data.sample import Pair
+from openrlhf_purm.onednn import linear
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Linear(nn.Linear):
     """A linear layer that computes in fp32, even after DeepSpeed has cast its weights."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight.float(), None if self.bias is None else self.bias.float())
+        return linear(input, self.weight.float(), None if self.bias is None else self.bias.float())
 
 
 def zero_linear(inputs: int, outputs: int, bias: bool = False) -> Linear:

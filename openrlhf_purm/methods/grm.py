@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from openrlhf_purm.onednn import linear
+
 WEIGHT, BETA = 0.01, 0.1
 
 
@@ -21,13 +23,14 @@ class LanguageLoss(nn.Module):
     def forward(self, head_loss: Tensor, states: Tensor, tokens: Tensor, lengths: list[int]) -> Tensor:
         """`states` [T, width] predict `tokens` [T], which are the chosen responses end to end."""
         # The logits are far larger than anything else here, so each block's are recomputed in the backward pass.
-        blocks = zip(states.split(1024), tokens.split(1024), strict=True)
+        size = 128 if states.is_cpu else 2048
+        blocks = zip(states.split(size), tokens.split(size), strict=True)
         log_probs = torch.cat([checkpoint(self._log_probs, *block, use_reentrant=False) for block in blocks])
         totals = torch.stack([part.sum() for part in log_probs.split(lengths)])
         return (1 - WEIGHT) * head_loss - WEIGHT * F.logsigmoid(BETA * totals).mean()
 
     def _log_probs(self, states: Tensor, tokens: Tensor) -> Tensor:
-        logits = F.linear(states.to(self.output_layer.dtype), self.output_layer).float()
+        logits = linear(states.to(self.output_layer.dtype), self.output_layer).float()
         if self.softcap:
             logits = self.softcap * torch.tanh(logits / self.softcap)
         return -F.cross_entropy(logits, tokens, reduction="none")

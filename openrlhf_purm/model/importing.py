@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 from transformers.utils import cached_file
 
-from openrlhf_purm.data.rendering import choose_template
+from openrlhf_purm.data.rendering import choose_template, then
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.model.backbone import load_pretrained, load_tokenizer, take_last_layer
 from openrlhf_purm.model.checkpoint import ADAPTER_FILE, RewardModelConfig, loading, read_config
@@ -117,16 +117,16 @@ def _decoder_template(model: Imported, kind: str, pad_token_id: int | None) -> s
     """A template that writes the text whose last token the model's own tool reads."""
     tokenizer, own = model.tokenizer, model.tokenizer.chat_template
     choose_template(tokenizer, "question-answer" if model.method == "purm" else own or "plain")
-    text = "{% set text %}" + tokenizer.get_chat_template() + "{% endset %}"
+    template = tokenizer.get_chat_template()
     if kind == OPENRLHF:  # It drops final newlines, and then ends with a space and EOS unless EOS is there.
-        text += "{% set text = text.rstrip('\\n')" + ("" if own else ".removesuffix(eos_token)") + " %}"
-        return text + "{{ text if text.endswith(eos_token) else text + ' ' + eos_token }}"
+        template = then(template, "text.rstrip('\\n')" if own else "text.removesuffix(eos_token)")
+        return then(template, "text if text.endswith(eos_token) else text + ' ' + eos_token")
     if model.method == "purm" or not own:  # The tokenizer was called on bare text, so it chose whether to add BOS.
         adds_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-        text += "{% set text = " + ("bos_token + " if adds_bos else "") + "text.removeprefix(bos_token or '') %}"
+        template = then(template, ("bos_token + " if adds_bos else "") + "text.removeprefix(bos_token or '')")
     if kind != BNRM and pad_token_id is not None:  # transformers reads the last token that is not its pad token.
-        text += "{% set text = text.removesuffix(" + json.dumps(tokenizer.decode([pad_token_id])) + ") %}"
-    return text + "{{ text }}"
+        template = then(template, f"text.removesuffix({json.dumps(tokenizer.decode([pad_token_id]))})")
+    return template
 
 
 def _encoder(classifier: Any, tokenizer: Any, template: str | None) -> Imported:

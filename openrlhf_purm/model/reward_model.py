@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
 
 from openrlhf_purm.data.dialects import make_sample
-from openrlhf_purm.data.rendering import Renderer, Tokens, choose_template
+from openrlhf_purm.data.rendering import Renderer, Tokens, choose_template, end_at_last_token
 from openrlhf_purm.data.sample import Sample, read_messages
 from openrlhf_purm.errors import ScoreError, UserError, require
 from openrlhf_purm.methods import build_method, find_method, resolve_options
@@ -24,9 +24,9 @@ from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pret
 from openrlhf_purm.model.checkpoint import RewardModelConfig
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.forward import Pass
-from openrlhf_purm.model.onednn import fast_linears
 from openrlhf_purm.model.runtime import device_of, dtype_of
 from openrlhf_purm.model.score import Score
+from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.uncertainty.calibration import Calibration
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,7 @@ class RewardModel(PreTrainedModel):
         backbone = load_pretrained(name, dtype_of(runtime), runtime.trust_remote_code)
         tokenizer = load_tokenizer(name, runtime.trust_remote_code)
         choose_template(tokenizer, chat_template)
+        end_at_last_token(tokenizer)
         pooling = pooling or forward.default_pooling(backbone.config.model_type)
         width = backbone.config.get_text_config().hidden_size
         config = RewardModelConfig(

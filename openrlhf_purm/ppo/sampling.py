@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 from openrlhf_purm.data.rendering import Tokens
-from openrlhf_purm.model.onednn import fast_linears
+from openrlhf_purm.onednn import fast_linears
 
 
 @dataclass

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import SchedulerType, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -36,6 +37,9 @@ def train(config: TrainConfig) -> RewardModel | None:
     """Trains, calibrates and saves a reward model. Under a launcher, only rank 0 returns it."""
     _check(config)
     launch.join()
+    if launch.launched() and not torch.cuda.is_available() and config.ds.param_dtype in ("bf16", "fp16"):
+        log.warning(f"on a CPU, DeepSpeed trains in fp32 and not in {config.ds.param_dtype}")
+        config = replace(config, ds=replace(config.ds, param_dtype="fp32"))
     resume = launch.gather(launch.is_main_rank() and claim_output(config))[0]
     config = replace(config, ckpt=replace(config.ckpt, load_enable=resume))
     model, tally = _new_model(config), Tally()

@@ -1,0 +1,62 @@
+"""Runs fp32 linear layers through oneDNN on a CPU. torch's default, MKL, is half as fast on AMD's processors."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+
+MIN_ROWS = 32
+"""Below this, rearranging the weights costs more than it saves."""
+
+
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, with the same gradients."""
+    if states.numel() < MIN_ROWS * states.shape[-1] or min(weight.shape) == 1 or not _serves(states):
+        return F.linear(states, weight, bias)
+    if not torch.is_grad_enabled():
+        return _product(states, weight, bias)
+    output = _Product.apply(states, weight)
+    return output if bias is None else output + bias
+
+
+def fast_linears(model: Any) -> AbstractContextManager[Any]:
+    """Sends a transformers model's linear layers to `linear`."""
+    return _Redirect() if _serves(model) else nullcontext()
+
+
+def _serves(value: Any) -> bool:
+    return _AVAILABLE and value.device.type == "cpu" and value.dtype == torch.float32
+
+
+def _product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(states, weight)
+        return _product(states, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (states, weight), needed = context.saved_tensors, context.needs_input_grad
+        return (
+            _product(gradient, weight.T) if needed[0] else None,
+            _product(gradient.flatten(0, -2).T, states.flatten(0, -2).contiguous().T) if needed[1] else None,
+        )
+
+
+class _Redirect(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            return linear(*args)
+        if func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's linear layers.
+            return linear(args[1], args[2].T, args[0])
+        return func(*args, **kwargs or {})
