@@ -16,6 +16,6 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
-# Loading the model registers it with transformers' Auto classes, and takes seconds. The command reads its flags first.
-if Path(sys.argv[0]).name != "purm":
+# Loading the model registers it with transformers' Auto classes, and takes seconds. Our commands start without it.
+if Path(sys.argv[0]).name != "purm" and not any(word.startswith(f"{__name__}.cli.") for word in sys.orig_argv):
     __getattr__("RewardModel")

@@ -14,7 +14,6 @@ from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods import METHODS, Labels, Prediction, build_method
-from openrlhf_purm.training.config import BackboneConfig
 from openrlhf_purm.training.objective import Objective
 from tests.helpers import MINILM, ROOT, call, means, preference_rows, shell, train_rm, write_jsonl
 
@@ -135,7 +134,7 @@ def test_grm_equals_its_formula_through_the_stock_language_model(chat_backbone, 
         ids, start = torch.tensor(row["chosen"]), row["start"]
         totals.append(-F.cross_entropy(stock(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="sum"))
     expected = 0.99 * math.log(2) - 0.01 * F.logsigmoid(0.1 * torch.stack(totals)).mean()
-    torch.testing.assert_close(Objective(model, BackboneConfig(chat_backbone))(rows, 1.0)["loss"], expected)
+    torch.testing.assert_close(Objective(model, chat_backbone)(rows, 1.0)["loss"], expected)
 
 
 def test_a_plugin_method_trains_and_is_needed_to_load(tmp_path):

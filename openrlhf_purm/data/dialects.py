@@ -37,18 +37,25 @@ class Dialect:
             probes = [{"role": role, "content": "\0"} for role in roles]
             return tokenizer.apply_chat_template(probes, tokenize=False).split("\0")
 
-        opening, to_assistant, to_user, _, closing = gaps("user", "assistant", "user", "assistant")
-        markers |= {str(token) for token in tokenizer.added_tokens_decoder.values() if str(token).strip()} & set(
-            tokenizer.tokenize(closing)
-        )
+        def header(gap: str) -> str:
+            """A header in plain words counts only at the start of a line."""
+            text = trim(gap, markers)
+            return f"\n{text}" if text[:1].isalnum() and f"\n{text}" in gap else text
+
+        probed = gaps("user", "assistant", "user", "assistant")
+        if len(probed) != 5:  # The template drops or repeats turns.
+            return cls({}, tuple(markers))
+        opening, to_assistant, to_user, _, closing = probed
+        added = {str(token) for token in tokenizer.added_tokens_decoder.values()}
+        markers |= {token for token in tokenizer.tokenize(closing) if token in added and token.strip()}
         if tokenizer.bos_token and tokenizer.bos_token in to_assistant:  # It opens every turn, as part of its header.
             markers.discard(tokenizer.bos_token)
-        headers = {trim(to_user, markers): "user", trim(to_assistant, markers): "assistant"}
+        headers = {header(to_user): "user", header(to_assistant): "assistant"}
         try:
-            system = trim(gaps("system", "user")[0], markers)
+            system = header(gaps("system", "user")[0])
         except TemplateError:
             system = ""
-        headers = {header: role for header, role in ({system: "system"} | headers).items() if header}
+        headers = {text: role for text, role in ({system: "system"} | headers).items() if text}
         unasked = cls(headers, tuple(markers)).split(opening)
         return cls(headers, tuple(markers), unasked[0].content if len(unasked) > 1 else None)
 

@@ -37,6 +37,10 @@ class Imported:
     options: dict[str, Any] = field(default_factory=dict)
     head: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def width(self) -> int:
+        return self.head["theta_mean.0.weight" if self.method == "bnrm" else "score.weight"].shape[1]
+
 
 def identify(name: str, **hub: Any) -> str | None:
     """A checkpoint's format, from its config alone, or None for a model with no reward head."""

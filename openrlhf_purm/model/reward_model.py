@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -108,9 +107,8 @@ class RewardModel(PreTrainedModel):
             require(not kwargs, f"{', '.join(kwargs)} cannot be given for {name}, which is in {kind} format")
             log.info(f"reading {name} in {kind} format")
             found = importing.import_model(name, kind, dtype_of(runtime), runtime.trust_remote_code, chat_template)
-            width = found.head.get("score.weight", found.head.get("theta_mean.0.weight")).shape[1]  # type: ignore[union-attr]
             options = resolve_options(found.method, found.options)
-            config = RewardModelConfig(found.backbone.config, found.method, options, found.pooling, width, 8192)
+            config = RewardModelConfig(found.backbone.config, found.method, options, found.pooling, found.width, 8192)
             model, tokenizer = cls(config, found.backbone), found.tokenizer
             model.head.load_state_dict(found.head)
         model.trained = True
@@ -133,11 +131,8 @@ class RewardModel(PreTrainedModel):
     def with_method(self, method: str, options: Mapping[str, Any]) -> Self:
         """Another method on the same backbone. Whatever of this head fits the new one is kept."""
         config = copy.copy(self.config)
-        same_head = find_method(method) is find_method(config.method)
-        config.method, config.options = (
-            method,
-            resolve_options(method, (config.options if same_head else {}) | dict(options)),
-        )
+        earlier = config.options if find_method(method) is find_method(config.method) else {}
+        config.method, config.options = method, resolve_options(method, {**earlier, **options})
         model = type(self)(config, self.backbone)
         fits = model.state_dict()
         kept = {
@@ -220,11 +215,9 @@ class RewardModel(PreTrainedModel):
         means = self.calibration.standardize(prediction.mean).tolist() if self.calibration else raw
         features = prediction.features.numpy()
 
-        scores = []
-        for sample, item, end in zip(
-            samples, rendered, accumulate(len(item.windows) for item in rendered), strict=True
-        ):
-            first = end - len(item.windows)
+        scores, end = [], 0
+        for sample, item in zip(samples, rendered, strict=True):
+            first, end = end, end + len(item.windows)
             if not all(finite[first:end]):
                 raise ScoreError(f"the model gives NaN or infinity for {sample}")
             # The uncertainty is the first window's, so that more text can never raise r − λ·u.

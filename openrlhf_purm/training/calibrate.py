@@ -11,6 +11,7 @@ from openrlhf_purm.data.config import DataConfig
 from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
+from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.reward_model import RewardModel
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 
 def calibrate(name: str, config: DataConfig, out: Path, runtime: RuntimeConfig, pairs: int, overwrite: bool) -> None:
     """Calibrates an existing model. No weight changes, so neither does its ranking."""
+    require(
+        not runtime.trust_remote_code, "a checkpoint never holds code, so --reward.trust_remote_code cannot be kept"
+    )
     next(training_pairs(config, seed=0))
     check_output(out, overwrite, "--overwrite")
     template = config.tokenizer_chat_template

@@ -13,8 +13,6 @@ from openrlhf_purm.model.config import Dtype
 class BackboneConfig:
     model_name_or_path: str
     """A transformers decoder or encoder, or a reward model to go on training."""
-    trust_remote_code: bool = False
-    """Run the Python code that the model's repository ships."""
     gradient_checkpointing_enable: bool = False
     """Recompute activations to save memory."""
     gradient_checkpointing_reentrant: bool = False

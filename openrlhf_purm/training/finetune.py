@@ -86,7 +86,7 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
         backbone.gradient_checkpointing_enable({"use_reentrant": config.model.gradient_checkpointing_reentrant})
         backbone.enable_input_require_grads()
     trainer = PairTrainer(
-        Objective(model, config.model),
+        Objective(model, config.model.model_name_or_path),
         _arguments(config, model.device),
         data_collator=_collate,
         train_dataset=data,

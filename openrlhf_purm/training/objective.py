@@ -13,7 +13,6 @@ from openrlhf_purm.model.backbone import load_pretrained
 from openrlhf_purm.model.forward import Pass
 from openrlhf_purm.model.importing import identify
 from openrlhf_purm.model.reward_model import RewardModel
-from openrlhf_purm.training.config import BackboneConfig
 
 Rows = list[dict[str, Any]]
 
@@ -21,10 +20,10 @@ Rows = list[dict[str, Any]]
 class Objective(nn.Module):
     """The loss of some rows, weighted. Not being a transformers model, it is saved as plain weights."""
 
-    def __init__(self, model: RewardModel, source: BackboneConfig) -> None:
+    def __init__(self, model: RewardModel, name: str) -> None:
         super().__init__()
         self.model = model
-        self.language = _language_loss(model, source) if uses_language_loss(model.config.method) else None
+        self.language = _language_loss(model, name) if uses_language_loss(model.config.method) else None
 
     def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
         model = self.model
@@ -51,14 +50,12 @@ class Objective(nn.Module):
         return {"loss": weight * loss}
 
 
-def _language_loss(model: RewardModel, source: BackboneConfig) -> LanguageLoss:
-    name, config = source.model_name_or_path, model.backbone.config
+def _language_loss(model: RewardModel, name: str) -> LanguageLoss:
+    config = model.backbone.config
     require(model.config.pooling == "last" and not model.peers, f"{model.config.method} needs one decoder")
     if config.tie_word_embeddings:
         layer = model.backbone.get_input_embeddings()
     else:
         require(not identify(name), f"{model.config.method} needs a language model's output layer, and {name} has none")
-        layer = load_pretrained(
-            name, model.backbone.dtype, source.trust_remote_code, AutoModelForCausalLM
-        ).get_output_embeddings()
+        layer = load_pretrained(name, model.backbone.dtype, False, AutoModelForCausalLM).get_output_embeddings()
     return LanguageLoss(layer.weight, getattr(config, "final_logit_softcapping", None))

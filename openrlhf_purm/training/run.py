@@ -108,7 +108,6 @@ def _new_model(config: TrainConfig) -> RewardModel:
     runtime = RuntimeConfig(
         dtype="fp32" if in_place else config.ds.param_dtype,
         batch_tokens=config.train.batch_tokens,
-        trust_remote_code=config.model.trust_remote_code,
     )
     text: dict[str, Any] = {"max_len": config.data.max_len, "chat_template": config.data.template}
     if identify(name):
