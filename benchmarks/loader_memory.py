@@ -7,7 +7,6 @@ import json
 import resource
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -29,10 +28,9 @@ def measure(count: int) -> str:
                 file=file,
             )
         file.flush()
-        start = time.perf_counter()
         with tokenized(training_pairs(DataConfig(dataset=file.name), 0), Renderer(tokenizer, 512)) as data:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            return f"{len(data):,} pairs: {time.perf_counter() - start:.0f} s, peak {peak:,.0f} MiB"
+            return f"{len(data):,} pairs: peak {peak:,.0f} MiB"
 
 
 if __name__ == "__main__":

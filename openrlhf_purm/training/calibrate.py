@@ -23,9 +23,7 @@ log = logging.getLogger(__name__)
 
 def calibrate(name: str, config: DataConfig, out: Path, runtime: RuntimeConfig, pairs: int, overwrite: bool) -> None:
     """Calibrates an existing model. No weight changes, so neither does its ranking."""
-    require(
-        not runtime.trust_remote_code, "a checkpoint never holds code, so --reward.trust_remote_code cannot be kept"
-    )
+    require(not runtime.trust_remote_code, "a checkpoint holds no code, so leave out --reward.trust_remote_code")
     next(training_pairs(config, seed=0))
     check_output(out, overwrite, "--overwrite")
     template = config.tokenizer_chat_template
