@@ -174,7 +174,7 @@ class Lab:
             Path(folder, "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
             flags = (
                 f"--model.model_name_or_path {TINY} --rm.method {run.method} --adam.lr {run.lr} "
-                f"--train.seed {run.seed} --train.batch_size 32 --data.max_len 256 "
+                f"--train.seed {run.seed} --train.batch_size 32 --data.max_len 128 --rm.calibration_pairs 64 "
                 f"--data.dataset {folder}/pairs.jsonl --ckpt.output_dir {folder}/model"
             )
             model = train(parse(TrainConfig, "train", flags.split()))

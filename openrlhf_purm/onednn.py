@@ -17,7 +17,8 @@ MIN_ROWS = 32
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with the same gradients."""
-    if states.numel() < MIN_ROWS * states.shape[-1] or min(weight.shape) == 1 or not _serves(states):
+    small = states.numel() < MIN_ROWS * states.shape[-1] or min(weight.shape) == 1
+    if small or not _serves(states) or torch.is_autocast_enabled("cpu"):
         return F.linear(states, weight, bias)
     if not torch.is_grad_enabled():
         return _product(states, weight, bias)

@@ -1,5 +1,6 @@
 """The loss that fine-tuning minimises."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from openrlhf_purm.model.backbone import load_pretrained
 from openrlhf_purm.model.forward import Pass
 from openrlhf_purm.model.importing import identify
 from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.onednn import fast_linears
 
 Rows = list[dict[str, Any]]
 
@@ -28,7 +30,9 @@ class Objective(nn.Module):
     def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
         model = self.model
         sequences = [row[side] for row in rows for side in ("chosen", "rejected")]
-        result: Pass = model(sequences)
+        # A checkpointed layer is run again outside this block, and must save the same tensors both times.
+        with nullcontext() if model.backbone.is_gradient_checkpointing else fast_linears(model.backbone):
+            result: Pass = model(sequences)
         device = result.pooled.device
         target, margin, index = (
             torch.tensor([row[key] for row in rows], device=device) for key in ("target", "margin", "index")
