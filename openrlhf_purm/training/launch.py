@@ -64,6 +64,8 @@ def deepspeed_config(engine: EngineConfig) -> dict[str, Any]:
             "offload_optimizer": {"device": "cpu" if engine.adam_offload else "none"},
             "overlap_comm": engine.overlap_comm,
             "zero_hpz_partition_size": engine.zpg,
+            # DeepSpeed otherwise waits only for the last of several gathers, and gloo finishes them in any order.
+            "stage3_allgather_sequential": not torch.cuda.is_available(),
             "stage3_gather_16bit_weights_on_model_save": True,
         },
         "zero_force_ds_cpu_optimizer": False,
