@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["openrlhf_purm*"]), "openrlhf_purm_patches"],
     package_dir={"openrlhf_purm_patches": "patches"},
-    package_data={"": ["*.patch", "*.html", "*.jinja", "*.yaml", "py.typed"]},
+    package_data={"": ["*.patch", "*.html", "templates/*.jinja", "*.yaml", "py.typed"]},
 )

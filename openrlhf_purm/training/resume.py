@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import asdict
 
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import check_output
@@ -42,7 +41,7 @@ def latest_state(config: CheckpointConfig) -> str | None:
 def _settings(config: TrainConfig) -> dict[str, str]:
     """The flags that decide what a run learns."""
     groups = {"data": config.data, "rm": config.rm, "adam": config.adam, "ds.lora": config.ds.lora}
-    flags = {f"{group}.{name}": value for group, part in groups.items() for name, value in asdict(part).items()}
+    flags = {f"{group}.{name}": value for group, part in groups.items() for name, value in vars(part).items()}
     flags |= {f"train.{name}": getattr(config.train, name) for name in ("max_epochs", "batch_size", "seed")}
     flags |= {f"model.{name}": getattr(config.model, name) for name in ("model_name_or_path", "margin_loss_enable")}
     flags |= {name: getattr(config, name) for name in ("lr_scheduler", "lr_warmup_ratio", "min_lr_ratio", "max_norm")}
