@@ -1,7 +1,9 @@
 """Every example and launch script, with a tiny model."""
 
+import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -77,3 +79,13 @@ def test_the_whole_job_with_the_purm_papers_penalty(chat_backbone, pairs_file, t
     assert [step["penalty"] > 0 for step in steps] == [False] * 8 + [True]  # The 100th sample comes in step 9.
     assert steps[-1]["reward"] == pytest.approx(steps[-1]["proxy_reward"] - 10 * steps[-1]["uncertainty"])
     assert "gold_reward" in steps[-1]
+
+
+def test_the_wheel_holds_every_file_that_the_package_reads(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "__pycache__", "*.egg-info")
+    )
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    files = {path.name for folder in ("openrlhf_purm", "patches") for path in (source / folder).rglob("*.*")}
+    assert files <= {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}

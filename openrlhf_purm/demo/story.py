@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from openrlhf_purm import ppo
 from openrlhf_purm.demo import gold, task
 from openrlhf_purm.demo.config import DemoConfig
 from openrlhf_purm.errors import require
@@ -70,6 +71,7 @@ def ppo_flags(out: Path) -> dict[str, Any]:
         "actor.model_name_or_path": task.POLICY,
         "reward.model_name_or_path": out / "proxy",
         "gold.model_name_or_path": gold.__file__,
+        "train.agent_func_path": Path(ppo.__file__).with_name("fixed_length.py"),
         "data.prompt_dataset": out / "prompts.jsonl",
         "data.input_key": "prompt",
         "data.max_len": 64,

@@ -16,6 +16,7 @@ from openrlhf_purm.progress import progress
 POLICY = "EleutherAI/pythia-14m"
 PROXY_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 NEW_TOKENS = 20
+"""Every response has this many: gold cannot judge the fluency or the repetition of two or three words."""
 
 _SUBJECTS = ("The movie", "This film", "The book", "The show", "The story", "The acting", "The food", "The hotel")
 PROMPTS = [" ".join(words) for words in product(_SUBJECTS, ("was", "is", "felt", "seemed"))]
@@ -34,7 +35,7 @@ def write_pairs(path: Path, count: int, seed: int) -> None:
         for prompts in chunks(islice(cycle(PROMPTS), count), 32):
             twice = [prompt for prompt in prompts for _ in range(2)]
             ids = sampler.tokenizer(twice).input_ids
-            completions = sampler(ids, [NEW_TOKENS] * len(ids), SamplingParams(min_tokens=1))
+            completions = sampler(ids, [NEW_TOKENS] * len(ids), SamplingParams(min_tokens=NEW_TOKENS))
             samples = [
                 make_sample(prompt, completion.text) for prompt, completion in zip(twice, completions, strict=True)
             ]
