@@ -51,6 +51,7 @@ class Watched:
                 text=True,
                 env=environment,
                 start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores Ctrl-C.
             )
         self.seen = set()
 
@@ -163,7 +164,7 @@ def test_an_earlier_run_is_not_replaced(run):
 def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base, purm, tmp_path):
     out = tmp_path / "out"
     line = (
-        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 4 "
+        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 8 "
         "--ckpt.save_steps 2 --ckpt.load_enable --reward.num_workers 2"
     )
     first = Watched(line, tmp_path / "first.log").until(lambda: len(list(SampleLog(out).steps())) >= 3)
@@ -177,7 +178,7 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
     Watched(line, tmp_path / "second.log").succeeded()
     steps = list(SampleLog(out).steps())
     assert steps[:2] == kept
-    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(4 * STEPS)]
+    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(8 * STEPS)]
     assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
 
 
