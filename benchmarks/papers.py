@@ -10,9 +10,8 @@ import argparse
 from pathlib import Path
 
 import tables
-from runs import Lab
-
 from openrlhf_purm.cli.main import keep_freed_memory
+from runs import Lab
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)

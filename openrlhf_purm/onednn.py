@@ -1,5 +1,6 @@
 """Runs fp32 linear layers through oneDNN on a CPU. torch's default, MKL, is half as fast on AMD's processors."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+
+# Each new batch size compiles a kernel of about 1 MiB, and torch and oneDNN would each keep a thousand of them.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 MIN_ROWS = 32
 """Below this, rearranging the weights costs more than it saves."""
