@@ -7,6 +7,8 @@ command resumes. It prints the tables as Markdown.
 """
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import tables
@@ -22,4 +24,6 @@ args = parser.parse_args()
 keep_freed_memory()
 lab = Lab(args.data, args.out)
 for name in args.only:
-    print(tables.ALL[name](lab), flush=True)
+    with redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout.
+        table = tables.ALL[name](lab)
+    print(table, flush=True)
