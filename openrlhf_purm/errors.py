@@ -1,5 +1,8 @@
 """Errors that the commands show without a traceback."""
 
+PAUSE_FILE = "pause"
+"""A training that finds this file in its output folder saves a checkpoint and exits."""
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and, where there is one, the cure."""
@@ -7,6 +10,12 @@ class UserError(ValueError):
 
 class ScoreError(UserError):
     """A model gave NaN or infinity. The message names the sample."""
+
+
+class Paused(Exception):
+    """A training was asked to pause, and did so after the step that this holds."""
+
+    STATUS = 75  # EX_TEMPFAIL
 
 
 def first_line(error: BaseException) -> str:

@@ -1,7 +1,14 @@
-"""Where our log lines go, in a command and in its Ray actors."""
+"""Where our log lines go, in a command and in its Ray actors. Nothing goes to a library's makers."""
 
 import logging
 import os
+
+NO_TELEMETRY = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 
 def log_to_stderr() -> None:

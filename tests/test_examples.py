@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from openrlhf_purm import RewardModel
-from openrlhf_purm.reward.sample_log import SampleLog, means
+from openrlhf_purm.reward.run_log import RunLog, means
 from tests.helpers import ROOT, SMOL, call, launcher_environment, preference_rows, save_backbone, write_jsonl
 from tests.test_layouts import chat
 from tests.test_other_tools import classifier
@@ -75,7 +75,7 @@ def test_the_deepspeed_script_with_the_flags_of_an_openrlhf_script(chat_backbone
 def test_the_whole_job_with_the_purm_papers_penalty(chat_backbone, pairs_file, tmp_path):
     flags = f"{pairs_file} {tmp_path} --policy {chat_backbone} --backbone {chat_backbone} --steps 9 --preset purm-paper"
     subprocess.run([sys.executable, ROOT / "examples/preferences_to_ppo.py", *flags.split()], check=True)
-    steps = [means(lines) for _, lines in SampleLog(tmp_path / "ppo").steps()]
+    steps = [means(lines) for _, lines in RunLog(tmp_path / "ppo").samples.steps()]
     assert [step["penalty"] > 0 for step in steps] == [False] * 8 + [True]  # The 100th sample comes in step 9.
     assert steps[-1]["reward"] == pytest.approx(steps[-1]["proxy_reward"] - 10 * steps[-1]["uncertainty"])
     assert "gold_reward" in steps[-1]

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM
 
 from openrlhf_purm import PenalizedReward
-from openrlhf_purm.reward.sample_log import SampleLog
+from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import PURM, ROOT, read_jsonl, shell, write_jsonl
 
 STEPS, PROMPTS, SAMPLES = 3, 4, 2
@@ -89,7 +89,7 @@ def checksum(folder):
 
 def assert_replays(core, out):
     """The Python interface, fed the logged steps, gives the logged figures."""
-    for _, lines in SampleLog(out).steps():
+    for _, lines in RunLog(out).samples.steps():
         rewards = core([line["prompt"] for line in lines], [line["response"] for line in lines], step=True)
         for name in ("proxy_reward", "uncertainty", "penalty"):
             assert [line[name] for line in lines] == pytest.approx(
@@ -108,7 +108,9 @@ def run(base, shared, bt):
         "--eval.n_samples_per_prompt 1 --ckpt.best_metric_key none"
     )
     command = Watched(line, shared / "run.log", SPY_FILE=str(spy)).succeeded()
-    return SimpleNamespace(out=out, line=line, command=command, spy=read_jsonl(spy), steps=list(SampleLog(out).steps()))
+    return SimpleNamespace(
+        out=out, line=line, command=command, spy=read_jsonl(spy), steps=list(RunLog(out).samples.steps())
+    )
 
 
 def test_the_policy_changed_and_the_engine_received_it(run, chat_backbone):
@@ -158,7 +160,7 @@ def test_an_earlier_run_is_not_replaced(run):
     assert done.returncode == 1 and "holds another run" in done.stderr
     done = shell(f"{run.line} --ckpt.load_enable --penalty.weight 3")
     assert done.returncode == 1 and "has another penalty" in done.stderr
-    assert list(SampleLog(run.out).steps()) == run.steps
+    assert list(RunLog(run.out).samples.steps()) == run.steps
 
 
 def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base, purm, tmp_path):
@@ -167,16 +169,16 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
         f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 8 "
         "--ckpt.save_steps 2 --ckpt.load_enable --reward.num_workers 2"
     )
-    first = Watched(line, tmp_path / "first.log").until(lambda: len(list(SampleLog(out).steps())) >= 3)
+    first = Watched(line, tmp_path / "first.log").until(lambda: len(list(RunLog(out).samples.steps())) >= 3)
     listening = [c.laddr.ip for p in first.seen if p.is_running() for c in p.net_connections() if c.status == "LISTEN"]
     os.killpg(first.process.pid, signal.SIGINT)
     assert first.until().process.returncode == 130
     assert first.survivors() == []
     assert set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
-    kept = list(SampleLog(out).steps())[:2]
+    kept = list(RunLog(out).samples.steps())[:2]
     Watched(line, tmp_path / "second.log").succeeded()
-    steps = list(SampleLog(out).steps())
+    steps = list(RunLog(out).samples.steps())
     assert steps[:2] == kept
     assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(8 * STEPS)]
     assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
@@ -203,7 +205,7 @@ def test_async_and_colocated_with_a_share_of_gold(base, purm, bt, tmp_path):
     )
     Watched(line, tmp_path / "log").succeeded()
     assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
-    assert [sum(line["gold_reward"] is not None for line in lines) for _, lines in SampleLog(out).steps()] == [
+    assert [sum(line["gold_reward"] is not None for line in lines) for _, lines in RunLog(out).samples.steps()] == [
         4
     ] * STEPS
 

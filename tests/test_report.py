@@ -6,7 +6,7 @@ from html import unescape
 import pytest
 
 from openrlhf_purm.evaluation.curves import Run
-from openrlhf_purm.reward.sample_log import SampleLog
+from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call, read_jsonl, shell
 
 HOSTILE = '</td><script>alert("x")</script>\u2028{{ 7 * 7 }}'
@@ -14,7 +14,7 @@ HOSTILE = '</td><script>alert("x")</script>\u2028{{ 7 * 7 }}'
 
 @pytest.fixture
 def log(tmp_path):
-    log = SampleLog(tmp_path / "run")
+    log = RunLog(tmp_path / "run")
     penalty = {"uncertainty": "drift", "weight": 0.05, "raw_units": False}
     log.describe(method="purm", penalty=penalty, kl=0, policy="<b>policy</b>")
     for step in range(1, 41):

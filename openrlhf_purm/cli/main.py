@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from importlib import import_module
 
-from openrlhf_purm.errors import UserError
-from openrlhf_purm.logs import log_to_stderr
+from openrlhf_purm.errors import Paused, UserError
+from openrlhf_purm.logs import NO_TELEMETRY, log_to_stderr
 
 COMMANDS = {
     "demo": ("demo", "Watch a reward get hacked, and the penalty stop it, on one CPU machine"),
@@ -39,8 +39,7 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
     """Prints what a command yields to stdout, and all else to stderr. A user's mistake ends it with a few lines."""
     argv = sys.argv[1:] if argv is None else argv
     results = sys.stdout
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.update(NO_TELEMETRY | dict(os.environ))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -56,6 +55,9 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
         sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"purm: error: {error}")
+    except Paused as pause:
+        print(f"purm: paused after step {pause}. Run it again with --ckpt.load_enable to go on", file=sys.stderr)
+        sys.exit(Paused.STATUS)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from openrlhf_purm.cli.flags import parse_known
 from openrlhf_purm.cli.main import run
 from openrlhf_purm.ppo.config import PPOConfig
-from openrlhf_purm.reward.sample_log import SampleLog, means
+from openrlhf_purm.reward.run_log import RunLog
 
 
 def main(argv: list[str]) -> Iterator[object]:
@@ -15,9 +15,11 @@ def main(argv: list[str]) -> Iterator[object]:
 
     from openrlhf_purm.ppo.run import run_ppo
 
-    run_ppo(flags, openrlhf_flags)
-    for step, lines in deque(SampleLog(flags.ckpt.output_dir).steps(), maxlen=1):
-        yield json.dumps({"step": step, **means(lines)})
+    plan = run_ppo(flags, openrlhf_flags)
+    if flags.dry_run:
+        yield json.dumps(plan, indent=2)
+    else:
+        yield from map(json.dumps, deque(RunLog(flags.ckpt.output_dir).figures, maxlen=1))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from openrlhf_purm.errors import require
 from openrlhf_purm.evaluation.curves import Run
 from openrlhf_purm.evaluation.report import write_report
 from openrlhf_purm.progress import progress
-from openrlhf_purm.reward.sample_log import SampleLog, means
+from openrlhf_purm.reward.run_log import RunLog, means
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +94,8 @@ def _purm(module: str, output: Path, config: DemoConfig, flags: dict[str, Any]) 
     words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value) if word is not None]
     command = [sys.executable, "-m", f"openrlhf_purm.cli.{module}", *words]
     log_file = output.with_suffix(".log")
-    samples = SampleLog(output)
-    samples.samples.unlink(missing_ok=True)
+    samples = RunLog(output).samples
+    samples.path.unlink(missing_ok=True)
     log_file.write_text(shlex.join(command) + "\n\n")
     with (
         log_file.open("a") as file,

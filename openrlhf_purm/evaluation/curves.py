@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.reward.sample_log import LOGGED, Line, SampleLog, means
+from openrlhf_purm.reward.run_log import LOGGED, Line, RunLog, means
 
 SMOOTHING = 9
 """Steps in the centred moving average."""
@@ -25,9 +25,9 @@ class Run:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        log = SampleLog(folder)
+        log = RunLog(folder)
         description = log.description()
-        rows = [(step, means(lines), lines[:: max(1, len(lines) // 3)][:3]) for step, lines in log.steps()]
+        rows = [(step, means(lines), lines[:: max(1, len(lines) // 3)][:3]) for step, lines in log.samples.steps()]
         require(rows, f"{folder} has not finished a step yet")
         steps, figures, examples = zip(*rows, strict=True)
         curves = {name: np.array([step.get(name, np.nan) for step in figures]) for name in LOGGED}

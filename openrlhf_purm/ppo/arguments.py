@@ -2,16 +2,21 @@
 
 import ast
 import inspect
+import logging
 import math
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from openrlhf.cli import train_ppo_ray
 
-from openrlhf_purm.errors import UserError
+from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.ppo.cluster import absolute
 from openrlhf_purm.ppo.config import PPOConfig
+
+log = logging.getLogger(__name__)
 
 _OURS = "agent"
 _WITHOUT_CUDA = (
@@ -31,13 +36,53 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
         # Having a remote reward keeps OpenRLHF from starting a reward model of its own.
         "--reward.remote_url": _OURS,
     }
+    require(
+        not (_given("--train.agent_func", flags) and _given("--reward.remote_url", flags)),
+        "OpenRLHF ignores --reward.remote_url beside --train.agent_func_path. Give the reward from your executor",
+    )
     ours = [str(word) for item in defaults.items() for word in item]
     args = _run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
-    if not _given("--reward.clip", flags):
-        args.reward.clip_range = (-math.inf, math.inf)  # OpenRLHF's ±10 comes after the penalty, and could erase it.
+    _choose_settings(args, flags)
+    _make_paths_absolute(args)
+    if key := args.logger.wandb.key:
+        args.logger.wandb.key = Secret(key)
+    return args
+
+
+class Secret(str):
+    """OpenRLHF prints its arguments."""
+
+    def __repr__(self) -> str:
+        return "'(hidden)'"
+
+
+def _choose_settings(args: Any, flags: list[str]) -> None:
+    if _given("--reward.clip", flags):
+        log.warning("--reward.clip_range comes after the penalty, and erases it wherever the reward is outside")
+    else:
+        args.reward.clip_range = (-math.inf, math.inf)
     if args.train.colocate_all and not _given("--vllm.gpu_memory", flags):
         args.vllm.gpu_memory_utilization = 0.5  # vLLM's usual 0.95 is not free beside our workers.
-    return args
+    if args.reward.normalize_enable:
+        log.info("--reward.normalize_enable is turned off: it would give the critic uninitialised statistics")
+        args.reward.normalize_enable = False
+    if args.ckpt.max_num < 2:
+        log.info("--ckpt.max_num is raised to 2: OpenRLHF deletes a checkpoint before it saves the next")
+        args.ckpt.max_num = 2
+    if not args.algo.kl.init_coef:
+        log.info("KL is not measured at --algo.kl.init_coef 0. At 1e-8 it is, for the cost of a reference model")
+
+
+def _make_paths_absolute(args: Any) -> None:
+    for group in (args.actor, args.critic):
+        group.model_name_or_path = absolute(group.model_name_or_path)
+    for group, name in ((args.data, "prompt_dataset"), (args.eval, "dataset")):
+        if sources := getattr(group, name):
+            setattr(group, name, ",".join(absolute(source.strip()) for source in sources.split(",")))
+    args.train.agent_func_path = absolute(args.train.agent_func_path)
+    args.reward.remote_url = [absolute(url) if url.endswith(".py") else url for url in args.reward.remote_url]
+    args.ckpt.path = str(Path(args.ckpt.path).resolve())
+    args.logger.tensorboard_dir = str(Path(args.logger.tensorboard_dir).resolve())
 
 
 def with_stock_placement(config: PPOConfig, args: Any, flags: list[str]) -> PPOConfig:

@@ -1,6 +1,5 @@
 """Finds OpenRLHF, and joins a Ray cluster or runs a private one. Ray reads its settings on import, so it is late."""
 
-import logging
 import os
 import signal
 import sys
@@ -11,23 +10,20 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import psutil
 import torch
 
 from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.plugins import PLUGINS
 from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.ppo.config import PPOConfig
+from openrlhf_purm.ppo.placement import Node
 
-log = logging.getLogger(__name__)
-
-_FEWER_GPUS = "Lower --actor.num_gpus_per_node and its like, or share GPUs with --train.colocate_all"
-_EVERYWHERE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+_EVERYWHERE = NO_TELEMETRY | {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # What OpenRLHF sets when it starts Ray itself.
     "TOKENIZERS_PARALLELISM": "true",
@@ -53,56 +49,70 @@ _WITHOUT_CUDA = {
 }
 
 
+_PASSED_ON = (PLUGINS, "HF_HOME", "HF_HUB_OFFLINE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+
+Name = TypeVar("Name", str, str | None)
+
+
+def absolute(name: Name) -> Name:
+    """A cluster's workers start in another folder. A hub's name stays as it is."""
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
 @dataclass(frozen=True)
 class Cluster:
     address: str | None
     """None for a private Ray."""
-    copy: Path | None
-    """The patched OpenRLHF, or None where the released one runs on GPUs."""
+    cuda: bool
+    """Whether the released OpenRLHF runs on GPUs, or the patched copy on CPUs."""
     environment: dict[str, str]
 
     @classmethod
     def prepare(cls, address: str | None) -> "Cluster":
         """Sets this process up so that it can import OpenRLHF."""
         address = address or os.environ.get("RAY_ADDRESS")
-        installed = bool(find_spec("openrlhf") and find_spec("vllm"))
-        gpus = torch.cuda.is_available() or (address and installed)  # A cluster's head node may have no GPU.
-        if gpus:
+        installed = bool(find_spec("openrlhf") and find_spec("vllm") and find_spec("flash_attn"))
+        cuda = torch.cuda.is_available() or bool(address and installed)  # A cluster's head node may have no GPU.
+        if cuda:
             require(
                 installed,
-                'PPO on a GPU needs OpenRLHF and vLLM: pip install ".[gpu]". For the CPU, set CUDA_VISIBLE_DEVICES=""',
+                'PPO on a GPU needs OpenRLHF, vLLM and flash-attn: pip install ".[gpu]". '
+                'For the CPU, set CUDA_VISIBLE_DEVICES=""',
             )
-            found = version("openrlhf")
-            require(
-                found == private_copy.VERSION, f"OpenRLHF {found} is installed, and {private_copy.VERSION} is needed"
-            )
-        copy = None if gpus else private_copy.prepare()
-        wanted = _EVERYWHERE | ({} if address else _LOOPBACK) | ({} if gpus else _WITHOUT_CUDA)
-        environment = {name: value for name, value in wanted.items() if name not in os.environ}
+            check_version(version("openrlhf"))
+        wanted = _EVERYWHERE | ({} if address else _LOOPBACK) | ({} if cuda else _WITHOUT_CUDA)
+        environment = wanted | {name: os.environ[name] for name in (*wanted, *_PASSED_ON) if name in os.environ}
+        if not cuda:
+            copy = str(private_copy.prepare())
+            sys.path.insert(0, copy)
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [copy, os.environ.get("PYTHONPATH")]))
         os.environ.update(environment)
-        environment |= {PLUGINS: os.environ[PLUGINS]} if PLUGINS in os.environ else {}
-        if copy:
-            sys.path.insert(0, str(copy))
-            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(copy), os.environ.get("PYTHONPATH")]))
-        return cls(address, copy, environment)
+        return cls(address, cuda, environment)
+
+    def private_node(self, config: PPOConfig, gpus: int) -> Node:
+        """What a private Ray would have. OpenRLHF places its actors by GPU, so a CPU pretends to have some."""
+        require(not (config.reward.labels or config.gold.labels), "node_label needs a cluster: give --ray.address")
+        return Node(torch.cuda.device_count() if self.cuda else gpus, max(os.cpu_count() or 1, gpus + 1), {})
+
+    def nodes(self) -> list[Node]:
+        import ray
+
+        alive = (node for node in ray.nodes() if node["Alive"])
+        return [Node(n["Resources"].get("GPU", 0), n["Resources"].get("CPU", 0), n["Labels"]) for n in alive]
 
     @contextmanager
-    def connected(self, gpus: int) -> Iterator[None]:
+    def connected(self, config: PPOConfig, gpus: int) -> Iterator[None]:
         """Whatever ends the block, every process that it started has ended too."""
         import ray
 
         before = set(psutil.Process().children(recursive=True))
         scratch = TemporaryDirectory(prefix="purm-")
         try:
-            self._init(gpus, scratch.name)
+            if self.address:
+                self._join()
+            else:
+                self._start(self.private_node(config, gpus), scratch.name)
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            # Ray would wait for the missing GPUs for ever. A cluster that scales itself may yet find them.
-            found = ray.cluster_resources().get("GPU", 0)
-            require(
-                self.address or found >= gpus, f"this run needs {gpus} GPUs, and there are {found:g}. {_FEWER_GPUS}"
-            )
-            if found < gpus:
-                log.warning(f"this run needs {gpus} GPUs, and waits because the cluster has {found:g}. {_FEWER_GPUS}")
             yield
         finally:
             handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -116,21 +126,28 @@ class Cluster:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    def _init(self, gpus: int, scratch: str) -> None:
+    def _join(self) -> None:
         import ray
 
-        if self.address:
-            modules = {"py_modules": [str(self.copy / "openrlhf")]} if self.copy else {}
-            try:
-                ray.init(self.address, runtime_env={"env_vars": self.environment, **modules})
-            except ConnectionError as error:
-                raise UserError(f"cannot reach the Ray cluster at {self.address}: {error}") from None
-            return
-        resources = {}
-        if self.copy:  # OpenRLHF places its actors by GPU, so Ray hands out GPUs whose numbers no machine has.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(1000 + number) for number in range(gpus))
+        os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # Ray refuses a variable that `ray job submit` also set.
+        try:
+            ray.init(self.address, runtime_env={"env_vars": self.environment})
+        except ConnectionError as error:
+            raise UserError(f"cannot reach the Ray cluster at {self.address}: {error}") from None
+
+    def _start(self, node: Node, scratch: str) -> None:
+        import ray
+
+        resources: dict[str, Any] = {}
+        if not self.cuda:  # No machine has GPUs with these numbers.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(1000 + number) for number in range(int(node.gpus)))
             os.environ["OPENRLHF_RENDEZVOUS_DIR"] = scratch
-            resources = {"num_gpus": gpus, "num_cpus": gpus + 1, "object_store_memory": 2**30}
+            resources = {"num_gpus": node.gpus, "num_cpus": node.gpus + 1, "object_store_memory": 2**30}
         # Ray's API server asks the cloud metadata addresses where it runs, even with usage statistics off.
         with patch("ray._private.node.Node.start_api_server"):
-            ray.init("local", include_dashboard=False, **resources)
+            ray.init("local", include_dashboard=False, **{"num_cpus": node.cpus} | resources)
+
+
+def check_version(found: str) -> None:
+    wanted = private_copy.VERSION
+    require(found == wanted, f"OpenRLHF {found} is installed, and {wanted} is needed: pip install openrlhf=={wanted}")

@@ -41,5 +41,7 @@ class Scored:
     sample: Sample
     score: Score
     rule_reward: float | None
+    extra_logs: dict[str, float]
+    """Those of the user's own reward."""
     wait: float
     """Seconds from the end of its prompt's generation to its score."""

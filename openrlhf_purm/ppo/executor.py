@@ -4,10 +4,8 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable
-from itertools import cycle
 from typing import Any
 
-import torch
 from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
 
 from openrlhf_purm.data.queries import QueryParser
@@ -16,6 +14,8 @@ from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.model.score import Score
 from openrlhf_purm.plugins import load_attribute
 from openrlhf_purm.ppo.door import Door, Scored
+from openrlhf_purm.ppo.workers import Proxy
+from openrlhf_purm.reward.rule import finite_logs, one_number
 
 
 class Siblings:
@@ -49,7 +49,7 @@ class OwnReward(SingleTurnAgentExecutor):
 class AgentExecutor(AgentExecutorBase):
     def __init__(self) -> None:
         self.door = door = Door.find()
-        self.workers = cycle(door.reward_workers)
+        self.proxy = Proxy(door.reward_workers, door.config.reward.restart_seconds)
         self.inner = (
             load_attribute(door.own_executor, "AgentExecutor")()
             if door.own_executor
@@ -77,19 +77,20 @@ class AgentExecutor(AgentExecutorBase):
         if len(siblings.samples) == siblings.expected:
             del self.generating[id(sampling_params)]
             start = time.perf_counter()
-            scores = await next(self.workers).score.remote(siblings.samples)
+            scores = await self.proxy(siblings.samples)
             siblings.scores.set_result((scores, time.perf_counter() - start))
         scores, wait = await siblings.scores
         score, rule = scores[index], self._rule_reward(output, sample)
 
-        # Evaluation and dynamic filtering see this reward. The trainer subtracts the penalty.
+        # Dynamic filtering and OpenRLHF's own evaluation figures see this reward. The trainer subtracts the penalty.
         config = self.door.config
-        reward = (score.raw_mean if config.penalty.raw_units else score.mean) + config.reward.rule_weight * (rule or 0)
+        reward = config.reward.total(score.raw_mean if config.penalty.raw_units else score.mean, rule)
         filter_score = next(value for value in (output.get("scores"), rule, reward) if value is not None)
         return output | {
-            "label": Scored(output["label"], sample, score, rule, wait),
+            "label": Scored(output["label"], sample, score, rule, finite_logs(output.get("extra_logs")), wait),
             "reward": reward,
-            "scores": _number(filter_score),
+            "scores": one_number(filter_score),
+            "extra_logs": {},  # OpenRLHF crashes on a key that one sample lacks, so the trainer averages them.
         }
 
     def _sample(self, output: dict[str, Any], tokenizer: Any) -> Sample:
@@ -104,10 +105,6 @@ class AgentExecutor(AgentExecutorBase):
                 cause = repr(self.inner.error) if self.inner.error else "its reply has no `rewards`"
                 raise UserError(f"--reward.remote_url failed for {sample}: {cause}")
             return None
-        reward = _number(output["reward"])
-        require(math.isfinite(reward), f"your own reward is {reward} for {sample}")
+        reward = one_number(output["reward"])
+        require(math.isfinite(reward), f"your own reward is {output['reward']!r:.60} for {sample}")
         return reward
-
-
-def _number(value: Any) -> float:
-    return torch.as_tensor(value, dtype=torch.float64).item()

@@ -1,25 +1,29 @@
 """Refuses, before anything starts, a run that would fail late or train on the wrong thing."""
 
 import json
-import shutil
+import socket
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from transformers.utils import cached_file
 
 from openrlhf_purm.data.files import read_rows
-from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import CALIBRATION_FILE, read_config
-from openrlhf_purm.model.importing import check_reward_model
+from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.model.backbone import load_tokenizer
+from openrlhf_purm.model.checkpoint import read_config
+from openrlhf_purm.model.importing import OURS, check_reward_model, identify
 from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
-from openrlhf_purm.reward.sample_log import SampleLog
+from openrlhf_purm.ppo.placement import check_sharing
 
 
 def check(config: PPOConfig, args: Any, cuda: bool) -> None:
     _check_models(config, args)
     _check_prompts(args)
-    _check_placement(config, args)
+    _check_critic(config, args)
+    _check_urls(args)
+    check_sharing(config, args)
     own_reward = args.train.agent_func_path or own_reward_urls(args)
     coefficient = args.reward.stop_properly_penalty_coef
     require(
@@ -33,11 +37,12 @@ def check(config: PPOConfig, args: Any, cuda: bool) -> None:
         "Set --algo.dynamic_filtering_range",
     )
     require(
-        not args.ds.lora.rank, "--ds.lora.rank: OpenRLHF cannot send a LoRA policy's weights to its rollout engines"
+        not (args.ds.lora.rank and (args.ds.load_in_4bit or args.ds.tensor_parallel_size > 1)),
+        "a LoRA policy's weights cannot be merged for the engines under --ds.load_in_4bit or --ds.tensor_parallel_size",
     )
     require(
-        not args.reward.normalize_enable,
-        "--reward.normalize_enable gives the critic uninitialised statistics. Leave it out: rewards are standardised",
+        not (args.ckpt.load_enable and args.ckpt.disable_ds),
+        "--ckpt.load_enable resumes from DeepSpeed's checkpoints, so leave out --ckpt.disable_ds",
     )
     require(not args.data.max_images_per_prompt, "--data.max_images_per_prompt: our reward models read text only")
     require(args.vllm.num_engines > 0, "--vllm.num_engines must be positive")
@@ -81,60 +86,40 @@ def _check_models(config: PPOConfig, args: Any) -> None:
         require(not str(file).endswith(".py") or Path(str(file)).is_file(), f"{file} does not exist")
 
 
-def _check_placement(config: PPOConfig, args: Any) -> None:
-    require(
-        not args.train.colocate_critic_reward,
-        "--train.colocate_critic_reward does not place our workers. "
-        "Use --train.colocate_all or --reward.gpus_per_worker",
-    )
-    if args.train.colocate_all:  # Ray would wait for ever for an actor that does not fit.
-        roles = 1 + (not args.train.async_enable) + (args.algo.kl.init_coef > 0) + bool(args.critic.model_name_or_path)
-        taken = [0.2 * roles] * (args.actor.num_nodes * args.actor.num_gpus_per_node)
-        for workers in (config.reward, config.gold):
-            for bundle in workers.bundles(len(taken)):
-                taken[bundle] += workers.share(colocated=True)
+def _check_critic(config: PPOConfig, args: Any) -> None:
+    policy, critic = args.actor.model_name_or_path, args.critic.model_name_or_path
+    if critic in (None, policy):
+        return
+    cure = "Leave out --critic.model_name_or_path, and the critic starts from the policy"
+    require(identify(critic) != OURS, f"OpenRLHF cannot load {critic} as a critic. {cure}")
+    ours, theirs = (load_tokenizer(name, config.actor.trust_remote_code).get_vocab() for name in (policy, critic))
+    require(ours.items() <= theirs.items(), f"the critic reads the policy's token ids, and {critic} has others. {cure}")
+
+
+def _check_urls(args: Any) -> None:
+    for url in own_reward_urls(args) or ():
+        if url.endswith(".py"):
+            continue
+        address = urlsplit(url)
         require(
-            round(max(taken), 6) <= 1,
-            f"--train.colocate_all leaves {1 - 0.2 * roles:.1f} of each GPU for reward and gold workers. "
-            "Lower their num_workers or gpus_per_worker",
+            not (address.username or address.password),
+            "--reward.remote_url holds a secret, which OpenRLHF would print and send to W&B. "
+            "Name a reward_func file that reads it from the environment",
         )
+        require(address.scheme in ("http", "https"), f"--reward.remote_url {url} is neither a URL nor a .py file")
+        try:
+            port = address.port or socket.getservbyname(address.scheme)
+            socket.create_connection((address.hostname, port), timeout=10).close()
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot reach --reward.remote_url {url}: {error}. Start that server first") from None
 
 
 def _check_prompts(args: Any) -> None:
     require(args.data.prompt_dataset, "--data.prompt_dataset is required")
-    for source in args.data.prompt_dataset.split(","):
+    for source in ",".join(filter(None, (args.data.prompt_dataset, args.eval.dataset))).split(","):
         if Path(source).suffix in (".json", ".jsonl", ".parquet"):
             row = next(read_rows(source))
             for flag, key in {"--data.input_key": args.data.input_key, "--data.label_key": args.data.label_key}.items():
                 require(
                     not key or row.has(key), f"{source} has no `{key}`. Set {flag} to one of: {', '.join(row.fields)}"
                 )
-
-
-def claim_output(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
-    """Refuses an earlier run's folder, unless told to resume or to overwrite that run."""
-    log = SampleLog(config.ckpt.output_dir)
-    require(
-        not (log.folder / CALIBRATION_FILE).exists(),
-        f"{log.folder} holds a reward model. Choose another --ckpt.output_dir",
-    )
-    states = [Path(args.ckpt.path) / name for name in ("_actor", "_critic")]
-    if args.ckpt.load_enable and states[0].exists():
-        earlier = log.description() if log.run.exists() else description
-        changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
-        require(
-            not changed,
-            f"the run in {log.folder} has another {' and '.join(changed)}. To go on from it with new settings, "
-            f"choose another --ckpt.output_dir and pass --ckpt.path {args.ckpt.path}",
-        )
-        return
-    has_samples = log.samples.exists() and log.samples.stat().st_size
-    has_results = (log.folder / "config.json").exists() or states[0].exists()
-    require(
-        config.ckpt.overwrite or not (has_results or (has_samples and not args.ckpt.load_enable)),
-        f"{log.folder} holds another run. Choose another --ckpt.output_dir, or pass --ckpt.overwrite to replace it"
-        + (", or --ckpt.load_enable to resume it" if states[0].exists() else ""),
-    )
-    if config.ckpt.overwrite:
-        for folder in filter(Path.exists, [*states, log.folder / "tensorboard"]):
-            shutil.rmtree(folder)

@@ -7,10 +7,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.resources import files
 from pathlib import Path
 
-import openrlhf_purm_patches
-import patch_ng
 from filelock import FileLock
 from platformdirs import user_cache_path
 
@@ -26,7 +25,7 @@ _DOWNLOAD = f"download openrlhf=={VERSION} --no-deps --python-version 3.11 --pla
 
 def prepare() -> Path:
     """The folder to put on Python's path. It appears whole or not at all, however many processes ask at once."""
-    patches = sorted(Path(openrlhf_purm_patches.__file__).parent.glob("*.patch"))
+    patches = sorted(Path(str(files("openrlhf_purm_patches"))).glob("*.patch"))
     digest = hashlib.sha256(b"".join(patch.read_bytes() for patch in patches)).hexdigest()[:12]
     cache = Path(os.environ.get("PURM_CACHE") or user_cache_path("openrlhf-purm")).resolve()
     copy = cache / f"openrlhf-{VERSION}-{digest}"
@@ -39,6 +38,8 @@ def prepare() -> Path:
 
 
 def _build(copy: Path, scratch: Path, patches: list[Path]) -> None:
+    import patch_ng  # A GPU node, which is sent this package by Ray, may not have it.
+
     shutil.rmtree(scratch, ignore_errors=True)
     with zipfile.ZipFile(_wheel(scratch)) as wheel:
         wheel.extractall(scratch)

@@ -1,41 +1,45 @@
 """One PPO run, from its flags to its last step."""
 
 import logging
+import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
+from openrlhf_purm.errors import PAUSE_FILE, UserError
 from openrlhf_purm.methods import find_method
 from openrlhf_purm.model.checkpoint import read_calibration, read_config
 from openrlhf_purm.model.importing import check_reward_model
-from openrlhf_purm.ppo.cluster import Cluster
-from openrlhf_purm.ppo.config import GoldWorkers, PPOConfig, RewardWorkers
+from openrlhf_purm.ppo import output, placement
+from openrlhf_purm.ppo.cluster import Cluster, absolute
+from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.reward.penalty import Penalty
-from openrlhf_purm.reward.sample_log import SampleLog
+from openrlhf_purm.reward.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
-W = TypeVar("W", RewardWorkers, GoldWorkers)
 
-
-def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> None:
+def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
+    """Returns the plan that it carried out, or in a dry run would have."""
     name = config.reward.model_name_or_path
     check_reward_model(name)
     penalty = Penalty(read_calibration(name), config.penalty, default="drift")
     method = read_config(name)["method"]
     find_method(method)
-    output = replace(config.ckpt, output_dir=config.ckpt.output_dir.resolve())
     config = replace(
-        config, reward=_absolute(config.reward), gold=_absolute(config.gold), ckpt=output, penalty=penalty.config
+        config,
+        reward=replace(config.reward, model_name_or_path=absolute(name)),
+        gold=replace(config.gold, model_name_or_path=absolute(config.gold.model_name_or_path)),
+        ckpt=replace(config.ckpt, output_dir=config.ckpt.output_dir.resolve()),
+        penalty=penalty.config,
     )
 
     cluster = Cluster.prepare(config.ray.address)
     from openrlhf_purm.ppo import arguments, job, preflight  # These import OpenRLHF, which can now be found.
 
-    cuda = cluster.copy is None
-    args = arguments.read_arguments(config, openrlhf_flags, cuda)
+    args = arguments.read_arguments(config, openrlhf_flags, cluster.cuda)
     config = arguments.with_stock_placement(config, args, openrlhf_flags)
-    preflight.check(config, args, cuda)
+    preflight.check(config, args, cluster.cuda)
     description = {
         "method": method,
         "penalty": asdict(penalty.config),
@@ -44,14 +48,29 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> None:
         "reward_model": config.reward.model_name_or_path,
         "gold_model": config.gold.model_name_or_path,
     }
-    preflight.claim_output(config, args, description)
+    output.check(config, args, description)
     log.info(f"method {method}, {penalty}, KL {description['kl']:g}, gold {description['gold_model'] or 'none'}")
-    with cluster.connected(job.gpus_needed(config, args)):
-        SampleLog(output.output_dir).describe(**description)
-        job.train(config, args)
+    gpus = placement.gpus_needed(config, args)
+    plan = description | {"gpus": gpus, "resumes_from": output.resumed_step(args)}
+
+    if not cluster.address:
+        _wait_for_room(config, args, lambda: [cluster.private_node(config, sum(gpus.values()))], patience=0)
+        if config.dry_run:
+            return plan
+    with cluster.connected(config, sum(gpus.values())):
+        if cluster.address and not config.ray.autoscaling:
+            _wait_for_room(config, args, cluster.nodes, config.ray.wait)
+        if not config.dry_run:
+            output.claim(config, args)
+            RunLog(config.ckpt.output_dir).describe(**description)
+            (config.ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
+            job.train(config, args)
+    return plan
 
 
-def _absolute(workers: W) -> W:
-    """A cluster's workers start in another folder."""
-    name = workers.model_name_or_path
-    return replace(workers, model_name_or_path=str(Path(name).resolve())) if name and Path(name).exists() else workers
+def _wait_for_room(config: PPOConfig, args: Any, nodes: Callable[[], list[placement.Node]], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while problem := placement.shortage(config, args, nodes()):
+        if time.monotonic() >= deadline:
+            raise UserError(problem)
+        time.sleep(1)

@@ -1,18 +1,27 @@
-"""The Ray actors that hold the reward model and gold."""
+"""The Ray actors that hold the reward model and gold, and how a run rides out their deaths."""
 
+import asyncio
+import faulthandler
+import logging
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
+from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.errors import UserError, first_line
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.model.score import Score
 from openrlhf_purm.ppo.config import GoldWorkers, RewardWorkers
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -22,27 +31,88 @@ class Worker:
         log_to_stderr()
         self.config = config
         if os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES") and ray.get_gpu_ids():
-            os.environ["LOCAL_RANK"] = str(ray.get_gpu_ids()[0])  # Every GPU is visible, so say which is ours.
-        self.batcher: Batcher[Sample, Any] | None = None
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
+        self.model: Callable[[list[Sample]], Sequence[Any]] | None = None
+        self.batcher = Batcher(self._score)
 
     async def score(self, samples: Sequence[Sample]) -> list[Any]:
+        return await self.batcher(samples)
+
+    def _score(self, samples: list[Sample]) -> Sequence[Any]:
         """The first call loads the model, so that an error in loading reaches a caller with its cause."""
-        if self.batcher is None:
-            name = self.config.model_name_or_path
-            assert name
-            if isinstance(self.config, GoldWorkers):
-                self.batcher = Batcher(Gold.load(name, self.config))
-            else:
-                self.batcher = Batcher(RewardModel.from_pretrained(name, runtime=self.config).score)
-        return await self.batcher(samples) if samples else []
+        self.model = self.model or self._load()
+        faulthandler.dump_traceback_later(self.config.timeout, exit=True)  # Ray restarts a worker that has hung.
+        try:
+            return self.model(samples) if samples else []
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _load(self) -> Callable[[list[Sample]], Sequence[Any]]:
+        config, name = self.config, self.config.model_name_or_path
+        assert name
+        log.info(f"{type(self).__name__} {os.getpid()} on {ray.util.get_node_ip_address()} loads {name}")
+        if isinstance(config, GoldWorkers):
+            return Gold.load(name, config)
+        return RewardModel.from_pretrained(name, runtime=config).score
+
+
+class RewardWorker(Worker):
+    """Ray names a process after its class."""
+
+
+class GoldWorker(Worker):
+    pass
 
 
 def start_workers(config: RewardWorkers | GoldWorkers, shared_gpus: Any) -> list[Any]:
     """Workers on GPUs of their own, or spread over the placement group `shared_gpus`. A dead one restarts."""
     share = config.share(colocated=shared_gpus is not None)
-    actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=2, max_task_retries=2)(Worker)
-    workers = []
-    for bundle in config.bundles(shared_gpus.bundle_count if shared_gpus else 1):
-        strategy = PlacementGroupSchedulingStrategy(shared_gpus, bundle) if shared_gpus else None
-        workers.append(actor.options(scheduling_strategy=strategy).remote(config))
-    return workers
+    kind = GoldWorker if isinstance(config, GoldWorkers) else RewardWorker
+    actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1)(kind)
+    if shared_gpus and config.joins_group:
+        places = [PlacementGroupSchedulingStrategy(shared_gpus, at) for at in config.bundles(shared_gpus.bundle_count)]
+        return [actor.options(scheduling_strategy=place).remote(config) for place in places]
+    return [actor.options(label_selector=config.labels).remote(config) for _ in range(config.count)]
+
+
+class Proxy:
+    """Sends samples to the reward workers in turn, and to the next when one is dead."""
+
+    def __init__(self, workers: list[Any], patience: float) -> None:
+        self.workers, self.patience = workers, patience
+        self.calls = 0
+
+    async def __call__(self, samples: list[Sample]) -> list[Score]:
+        turn, self.calls = self.calls, self.calls + 1
+        cause, deadline = "", 0.0
+        while not cause or time.monotonic() < deadline:
+            for offset in range(len(self.workers)):
+                try:
+                    return await self.workers[(turn + offset) % len(self.workers)].score.remote(samples)
+                except RayActorError as error:
+                    if not cause:
+                        cause, deadline = first_line(error), time.monotonic() + self.patience
+            await asyncio.sleep(0.5)
+        raise UserError(
+            f"the reward workers died, and none came back within {self.patience:g} s (--reward.restart_seconds). "
+            f"Ray says: {cause}"
+        )
+
+
+class GoldCalls:
+    """Gold's scores of some groups of samples, begun now and collected later. Those of a dead worker are None."""
+
+    def __init__(self, workers: list[Any], groups: Sequence[Sequence[Sample]]) -> None:
+        self.calls = []
+        for first, worker in enumerate(workers):
+            if share := [sample for group in groups[first :: len(workers)] for sample in group]:
+                self.calls.append((share, worker.score.remote(share)))
+
+    def collect(self) -> dict[Sample, float | None]:
+        scores: dict[Sample, float | None] = {}
+        for share, call in self.calls:
+            try:
+                scores.update(zip(share, ray.get(call), strict=True))
+            except RayError as error:
+                log.error(f"gold is gone, so {len(share)} samples have no gold_reward: {first_line(error)}")
+        return scores

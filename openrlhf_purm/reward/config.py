@@ -1,7 +1,7 @@
 """The settings of a reward: its model, its penalty and its gold."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from openrlhf_purm.errors import require
@@ -22,17 +22,26 @@ class PenaltyConfig:
     """Measure overlap against this many recent rollouts. At 0 it is measured against the training data."""
     drift_rate: float = 0.2
     """How far drift's running mean moves towards each step's mean."""
+    drift_origin: int = 0
+    """Measure drift from the mean of this many first rollouts. At 0 it is measured from the training data's."""
 
     def __post_init__(self) -> None:
         require(self.weight is None or 0 <= self.weight < math.inf, "--penalty.weight must be finite and not negative")
-        require(self.window >= 0, "--penalty.window must not be negative")
+        require(min(self.window, self.drift_origin) >= 0, "--penalty.window and drift_origin must not be negative")
         require(0 < self.drift_rate <= 1, "--penalty.drift_rate must be above 0 and at most 1")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProxyConfig(RuntimeConfig):
-    model_name_or_path: str
+    model_name_or_path: str = field()
     """The reward model."""
+    model_weight: float = 1.0
+    """The weight of r − λ·u in the reward."""
+    rule_weight: float = 1.0
+    """The weight of your own reward, if you give one."""
+
+    def total(self, model_reward: float, rule_reward: float | None) -> float:
+        return self.model_weight * model_reward + self.rule_weight * (rule_reward or 0)
 
 
 @dataclass(frozen=True, kw_only=True)

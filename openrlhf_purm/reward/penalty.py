@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
+from torch import Tensor
+
 from openrlhf_purm.errors import ScoreError, UserError
 from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig, UncertaintyName
@@ -63,6 +65,11 @@ class Penalty:
             for score, r, u in zip(scores, map(self.proxy_reward, scores), measured.tolist(), strict=True)
         ]
 
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Takes up a saved `uncertainty.state`, unless it is of another kind of penalty."""
+        if state.keys() == self.uncertainty.state.keys():
+            self.uncertainty.state = state
+
     def observe(self, scores: Sequence[Score]) -> None:
         """Advances a penalty that follows the run by one step's rollouts."""
         if scores and self.follows_run:
@@ -74,7 +81,7 @@ def _build(name: UncertaintyName, calibration: Calibration, config: PenaltyConfi
         case "posterior":
             return Posterior(calibration)
         case "drift":
-            return Drift(calibration, config.drift_rate)
+            return Drift(calibration, config.drift_rate, config.drift_origin)
         case "overlap":
             return Overlap(calibration, config.window)
         case "std":

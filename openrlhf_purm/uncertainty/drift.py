@@ -13,19 +13,32 @@ class Drift(Uncertainty):
 
     z is the centred input of the last layer, Σ its covariance over the reference population, and m its running mean
     over rollouts. u is signed. Its mean over a step is about the policy's squared distance from the reference, in
-    standard deviations.
+    standard deviations. z is centred on the reference, or on the run's first `origin` rollouts, which pay nothing.
     """
 
     default_weight = 0.05
 
-    def __init__(self, calibration: Calibration, rate: float) -> None:
+    def __init__(self, calibration: Calibration, rate: float, origin: int = 0) -> None:
         super().__init__(calibration)
-        self.rate = rate
+        self.rate, self.origin = rate, origin
         self.state = {"mean": torch.zeros_like(calibration.centre)}
+        if origin:
+            self.state |= {"centre": calibration.centre, "seen": torch.tensor(0)}
 
     def __call__(self, prediction: Prediction) -> Tensor:
         root = self.calibration.covariance_root
-        return (prediction.features - self.calibration.centre) @ (root.T @ (root @ self.state["mean"]))
+        return self._centred(prediction) @ (root.T @ (root @ self.state["mean"]))
 
     def observe(self, prediction: Prediction) -> None:
-        self.state = {"mean": self.state["mean"].lerp(prediction.features.mean(0) - self.calibration.centre, self.rate)}
+        state, count = self.state, len(prediction.mean)
+        if self.origin and state["seen"] < self.origin:
+            seen = state["seen"] + count
+            self.state = state | {
+                "centre": state["centre"].lerp(prediction.features.mean(0), count / seen),
+                "seen": seen,
+            }
+        else:
+            self.state = state | {"mean": state["mean"].lerp(self._centred(prediction).mean(0), self.rate)}
+
+    def _centred(self, prediction: Prediction) -> Tensor:
+        return prediction.features - self.state.get("centre", self.calibration.centre)

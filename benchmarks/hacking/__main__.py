@@ -1,0 +1,25 @@
+"""python -m benchmarks.hacking screen A
+
+Each finished run leaves its curve in --curves, so the command resumes, and several copies can share the work.
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.hacking.arms import ARMS
+from benchmarks.hacking.lab import SCREENING_SEED, Lab, Trial
+from benchmarks.hacking.tasks import TASKS
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("stage", choices=["screen"])
+parser.add_argument("task", choices=TASKS)
+parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+parser.add_argument("--work", type=Path, default=Path("runs/hacking"), help="proxies and whole runs")
+parser.add_argument("--curves", type=Path, default=Path(__file__).with_name("curves"))
+args = parser.parse_args()
+
+lab = Lab(args.task, args.work, args.curves)
+for index in range(max(len(ARMS[arm].settings) for arm in args.arms)):
+    for arm in args.arms:
+        for setting in ARMS[arm].settings[index : index + 1]:
+            lab.run(Trial(arm, setting, SCREENING_SEED, lab.task.screening_steps))

@@ -1,0 +1,34 @@
+"""Says, while a run goes on, that its policy has begun to hack the reward."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+WINDOW = 5
+"""Measurements in the trailing average."""
+LOST_SHARE = 0.25
+STANDARD_ERRORS = 4
+POSTERIOR_RISE = 1.5
+
+
+def gold_alarm(gold: Sequence[float]) -> str | None:
+    """Goes off when gold has lost a quarter of what it gained, and more than its noise explains."""
+    if len(gold) < 2 * WINDOW:
+        return None
+    averages = np.convolve(gold, np.ones(WINDOW) / WINDOW, "valid")
+    peak, now = averages.max(), averages[-1]
+    # Second differences ignore a trend. Theirs is √6 times the noise's spread, and a median is 0.6745 of that.
+    noise = np.median(np.abs(np.diff(gold, 2))) / (0.6745 * 6**0.5)
+    if peak - now > max(LOST_SHARE * (peak - gold[0]), STANDARD_ERRORS * noise * (2 / WINDOW) ** 0.5):
+        return f"gold has fallen from {peak:.2f} to {now:.2f}"
+    return None
+
+
+def uncertainty_alarm(posterior: Sequence[float]) -> str | None:
+    """For a run with no gold. Goes off when the model is much less sure of the rollouts than it was at first."""
+    if len(posterior) < 2 * WINDOW:
+        return None
+    first, now = np.mean(posterior[:WINDOW]), np.mean(posterior[-WINDOW:])
+    if now > POSTERIOR_RISE * first:
+        return f"the posterior uncertainty has risen from {first:.2f} to {now:.2f}"
+    return None

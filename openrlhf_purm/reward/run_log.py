@@ -1,0 +1,84 @@
+"""A run's record: what its reward was, each sample that it trained on or was evaluated on, and each step's figures."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from openrlhf_purm.errors import UserError, require
+
+FORMAT_VERSION = 1
+LOGGED = ("reward", "proxy_reward", "uncertainty", "penalty", "gold_reward")
+
+Line = dict[str, Any]
+
+
+class Journal:
+    """A JSON Lines file that grows a step at a time, and can be read while it does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, lines: Sequence[Line]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write("".join(json.dumps(line, ensure_ascii=False, allow_nan=False) + "\n" for line in lines))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> None:
+        """Drops what came after `step`, which a resumed run is about to do again."""
+        if self.path.exists():
+            os.truncate(self.path, sum(size for size, line in self._lines() if line["step"] <= step))
+
+    def __iter__(self) -> Iterator[Line]:
+        return (line for _, line in self._lines())
+
+    def steps(self) -> Iterator[tuple[int, list[Line]]]:
+        """Each step with its lines."""
+        return ((step, list(group)) for step, group in groupby(self, key=lambda line: line["step"]))
+
+    def _lines(self) -> Iterator[tuple[int, Line]]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                if not text.endswith(b"\n"):  # The run is writing it, or was killed while it did.
+                    return
+                try:
+                    yield len(text), json.loads(text)
+                except ValueError:
+                    raise UserError(f"{self.path}, line {number}: broken JSON") from None
+
+
+class RunLog:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self.run = self.folder / "run.json"
+        self.samples = Journal(self.folder / "samples.jsonl")
+        self.evaluations = Journal(self.folder / "evaluations.jsonl")
+        self.figures = Journal(self.folder / "steps.jsonl")
+
+    def describe(self, **settings: Any) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.run.with_suffix(".new")
+        draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
+        draft.replace(self.run)
+
+    def description(self) -> dict[str, Any]:
+        require(self.run.exists(), f"{self.folder} is not a run of `purm ppo`: it has no {self.run.name}")
+        description = json.loads(self.run.read_bytes())
+        require(description["format_version"] <= FORMAT_VERSION, f"upgrade openrlhf-purm to open {self.folder}")
+        return description
+
+    def rewind(self, step: int) -> None:
+        for journal in (self.samples, self.evaluations, self.figures):
+            journal.rewind(step)
+
+
+def means(lines: Sequence[Line], names: Sequence[str] = LOGGED) -> dict[str, float]:
+    """The mean of each figure that any of the lines has."""
+    values = {name: [line[name] for line in lines if line.get(name) is not None] for name in names}
+    return {name: fmean(found) for name, found in values.items() if found}
