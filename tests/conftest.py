@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.helpers import PYTHIA, SMOL, preference_rows, save_backbone, train_rm, write_jsonl
+from tests.ppo_helpers import PROMPTS, SMALL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -48,3 +49,14 @@ def purm(shared, chat_backbone, pairs_file):
 @pytest.fixture(scope="session")
 def bt(shared, plain_backbone, pairs_file):
     return train_rm(plain_backbone, pairs_file, shared / "bt", "--rm.freeze_backbone --rm.method bt")
+
+
+@pytest.fixture(scope="session")
+def base(shared, chat_backbone, purm):
+    """The flags of a PPO run of three steps."""
+    rows = [{"input": f"Question {n}?", "label": n % 2} for n in range(3 * PROMPTS)]
+    return (
+        f"ppo --actor.model_name_or_path {chat_backbone} --reward.model_name_or_path {purm} {SMALL} "
+        f"--data.prompt_dataset {write_jsonl(shared / 'prompts.jsonl', rows)} --data.apply_chat_template "
+        "--algo.kl.init_coef 0"
+    )

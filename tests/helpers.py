@@ -1,14 +1,18 @@
 import json
 import os
 import random
+import re
 import shlex
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
+import httpx
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from openrlhf_purm.cli.main import COMMANDS
@@ -106,3 +110,21 @@ def launcher_environment():
         "GLOO_SOCKET_IFNAME": "lo",
         "LAUNCH_FLAGS": f"--num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
     }
+
+
+@contextmanager
+def server(flags, **environment):
+    """Yields a client of `purm serve` as soon as the port is open, which is before the model has loaded."""
+    command = [PURM, "serve", "--port", "0", *flags.split()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+        try:
+            (address,) = re.findall(r"http://127\.0\.0\.1:\d+", process.stderr.readline())
+            with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
+                client.process = process
+                yield client
+        finally:
+            process.terminate()
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))

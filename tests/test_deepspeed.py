@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.errors import UserError
-from tests.helpers import PURM, launcher_environment, means, train_rm
+from tests.helpers import PURM, launcher_environment, means, train_rm, weights
 
 FLAGS = "--adam.lr 1e-3 --adam.eps 1e-4 --train.batch_size 24 --train.batch_tokens 200 --logger.logging_steps 1"
 PROMPTS, RESPONSES = ["Hi", "Why?"], ["great kind", "so awful"]
@@ -32,10 +31,6 @@ def deepspeed(backbone, data, out, flags):
 
 def curve(folder, tag="train/loss"):
     return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
-
-
-def weights(folder):
-    return load_file(Path(folder) / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,18 @@ import random
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModel
 
+from openrlhf_purm import RewardModel
+from openrlhf_purm.errors import ScoreError
 from openrlhf_purm.model import forward
+from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.packing import Packing, packed_batches
 from openrlhf_purm.onednn import fast_linears
-from tests.helpers import tiny_config
+from tests.helpers import means, tiny_config
 
 token_lists = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=40), min_size=1, max_size=12)
 
@@ -112,3 +116,36 @@ def test_long_inputs_build_no_mask_over_the_whole_row():
     prompt = list(range(8000))
     packing = Packing.of([prompt + [1] * 50, prompt + [2] * 50, prompt[::-1]], torch.device("cpu"))
     assert sum(bucket.mask.numel() for bucket in packing.buckets if bucket.mask is not None) == 50 * 8050
+
+
+def test_a_model_under_accelerates_hooks_gives_the_same_states(tmp_path):
+    """Layers on the disk stand in for those on another GPU: the same hooks move the packing to each."""
+    reference, fast, pooling = both("llama")
+    places = {"embed_tokens": "cpu", "rotary_emb": "cpu", "layers.0": "cpu", "layers.1": "disk", "norm": "cpu"}
+    dispatch_model(fast, places, offload_dir=tmp_path)
+    with torch.no_grad():
+        found = forward.run(fast, rollouts(), pooling).pooled
+        torch.testing.assert_close(found, plain(reference, rollouts(), pooling), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_sharded_model_gives_the_same_scores(purm):
+    whole, sharded = (RewardModel.from_pretrained(purm, runtime=RuntimeConfig(d, "fp32")) for d in ("cpu", "sharded"))
+    samples = ["Hi", "Hi"], ["great kind", "awful"]
+    assert len({parameter.device for parameter in sharded.backbone.parameters()}) > 1
+    assert means(sharded, *samples) == pytest.approx(means(whole, *samples), abs=1e-3)
+
+
+def test_a_batch_that_runs_out_of_memory_is_split(purm):
+    model = RewardModel.from_pretrained(purm)
+    samples = [f"Question {n}" for n in range(20)], ["great kind"] * 20
+    expected = means(model, *samples)
+
+    def small_memory(_, inputs):
+        if inputs[0].numel() > 80:
+            raise torch.OutOfMemoryError
+
+    model.backbone.embed_tokens.register_forward_pre_hook(small_memory)
+    assert means(model, *samples) == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(ScoreError, match="out of memory on one sample"):
+        model.score(["Hi"], ["word " * 80])

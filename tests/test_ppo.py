@@ -2,99 +2,21 @@
 
 import json
 import os
-import shlex
+import re
+import shutil
 import signal
-import subprocess
-import time
-from contextlib import suppress
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
-import psutil
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM
+from transformers import AutoTokenizer
 
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import PURM, ROOT, read_jsonl, shell, write_jsonl
+from tests.helpers import ROOT, read_jsonl, server, shell
+from tests.ppo_helpers import PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
 
-STEPS, PROMPTS, SAMPLES = 3, 4, 2
-
-
-@pytest.fixture(scope="module")
-def base(shared, chat_backbone, purm):
-    prompts = write_jsonl(
-        shared / "prompts.jsonl", [{"input": f"Question {n}?", "label": n % 2} for n in range(STEPS * PROMPTS)]
-    )
-    return (
-        f"ppo --actor.model_name_or_path {chat_backbone} --reward.model_name_or_path {purm} "
-        f"--data.prompt_dataset {prompts} --data.apply_chat_template --data.max_len 64 --rollout.max_new_tokens 6 "
-        f"--rollout.batch_size {PROMPTS} --rollout.n_samples_per_prompt {SAMPLES} --rollout.micro_batch_size 4 "
-        "--train.batch_size 8 --train.micro_batch_size 4 --actor.adam.lr 1e-3 --actor.lr_scheduler constant "
-        "--algo.kl.init_coef 0"
-    )
-
-
-class Watched:
-    """A running command, and every process that it has been seen to start."""
-
-    def __init__(self, line, log, **environment):
-        self.log = log
-        with log.open("w") as file:
-            environment = os.environ | environment
-            self.process = subprocess.Popen(
-                [PURM, *shlex.split(line)],
-                stdout=subprocess.PIPE,
-                stderr=file,
-                text=True,
-                env=environment,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores Ctrl-C.
-            )
-        self.seen = set()
-
-    def until(self, condition=lambda: False):
-        deadline = time.monotonic() + 600
-        while self.process.poll() is None and not condition():
-            with suppress(psutil.NoSuchProcess):
-                self.seen |= set(psutil.Process(self.process.pid).children(recursive=True))
-            if time.monotonic() > deadline:
-                self.process.terminate()
-                pytest.fail(self.log.read_text()[-3000:])
-            time.sleep(0.2)
-        return self
-
-    def succeeded(self):
-        assert self.until().process.returncode == 0, self.log.read_text()[-5000:]
-        return self
-
-    def survivors(self):
-        assert len(self.seen) > 5
-        return [process for process in self.seen if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
-
-
-def scalars(out):
-    (events,) = (out / "tensorboard").iterdir()
-    accumulator = EventAccumulator(str(events)).Reload()
-    return {tag: [event.value for event in accumulator.Scalars(tag)] for tag in accumulator.Tags()["scalars"]}
-
-
-def checksum(folder):
-    return sum(
-        float(p.detach().double().abs().sum()) for p in AutoModelForCausalLM.from_pretrained(folder).parameters()
-    )
-
-
-def assert_replays(core, out):
-    """The Python interface, fed the logged steps, gives the logged figures."""
-    for _, lines in RunLog(out).samples.steps():
-        rewards = core([line["prompt"] for line in lines], [line["response"] for line in lines], step=True)
-        for name in ("proxy_reward", "uncertainty", "penalty"):
-            assert [line[name] for line in lines] == pytest.approx(
-                [getattr(r, name) for r in rewards], abs=2e-3, rel=1e-3
-            )
+STEPS = 3
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +27,7 @@ def run(base, shared, bt):
         f"{base} --ckpt.output_dir {out} --gold.model_name_or_path {bt} --penalty.weight 2 --ds.zero_stage 2 "
         f"--train.agent_func_path {ROOT / 'tests/spy_executor.py'} --data.label_key label --reward.rule_weight 0.5 "
         f"--ckpt.save_steps 1 --ckpt.save_hf --eval.dataset {shared / 'prompts.jsonl'} --eval.steps 2 "
-        "--eval.n_samples_per_prompt 1 --ckpt.best_metric_key none"
+        "--eval.n_samples_per_prompt 1"
     )
     command = Watched(line, shared / "run.log", SPY_FILE=str(spy)).succeeded()
     return SimpleNamespace(
@@ -145,7 +67,8 @@ def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
     for name in ("proxy_reward", "uncertainty", "penalty", "gold_reward"):
         expected = [fmean(line[name] for line in lines) for _, lines in run.steps]
         assert logged[f"train/{name}"] == pytest.approx(expected, rel=1e-5)
-    assert logged["train/own_log"] == [7.0] * STEPS
+    # One of the user's logs is missing from half of the samples, and one has the name of OpenRLHF's.
+    assert logged["train/own_log"] == logged["train/rule_return"] == [7.0] * STEPS
     _, lines = run.steps[-1]
     gold = PenalizedReward(bt)([line["prompt"] for line in lines], [line["response"] for line in lines])
     assert [line["gold_reward"] for line in lines] == pytest.approx([reward.proxy_reward for reward in gold], abs=1e-3)
@@ -153,6 +76,36 @@ def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
         logged["train/gold_reward"][-1]
     )
     assert run.command.survivors() == []
+
+
+def test_the_best_policy_is_the_best_by_gold(run):
+    ((step, lines),) = RunLog(run.out).evaluations.steps()
+    gold = fmean(line["gold_reward"] for line in lines)
+    assert (step, len(lines)) == (2, STEPS * PROMPTS)
+    assert scalars(run.out)["eval/eval_gold_reward"] == pytest.approx([gold], rel=1e-5)
+    assert json.loads((run.out / "best/best.json").read_text()) == {
+        "step": 2,
+        "metric": "eval_gold_reward",
+        "value": gold,
+    }
+    assert checksum(run.out / "best") == checksum(run.out / "checkpoints/global_step2_hf")
+    assert (run.out / "checkpoints/_actor/latest").read_text() == "global_step3"
+
+
+def test_both_doors_give_the_same_rewards(run, purm, chat_backbone, tmp_path):
+    (tmp_path / "rule.py").write_text("reward_func = lambda queries, prompts, labels: {'rewards': labels[0]}")
+    lines = [line for _, lines in run.steps for line in lines]
+    chats = [[{"role": "user", "content": line["prompt"]}] for line in lines]
+    prompts = AutoTokenizer.from_pretrained(chat_backbone).apply_chat_template(
+        chats, tokenize=False, add_generation_prompt=True
+    )
+    queries = [prompt + line["response"] for prompt, line in zip(prompts, lines, strict=True)]
+    request = {"query": queries, "prompts": prompts, "labels": [line["rule_reward"] for line in lines]}
+    flags = f"--reward.model_name_or_path {purm} --rule {tmp_path / 'rule.py'} --reward.rule_weight 0.5"
+    with server(f"{flags} --penalty.uncertainty none") as client:
+        reply = client.post("/get_reward", json=request).json()
+    assert reply["rewards"] == pytest.approx([line["reward"] + line["penalty"] for line in lines], abs=1e-3)
+    assert reply["extra_logs"]["rule_reward"] == request["labels"]
 
 
 def test_an_earlier_run_is_not_replaced(run):
@@ -177,7 +130,10 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
     assert set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
     kept = list(RunLog(out).samples.steps())[:2]
-    Watched(line, tmp_path / "second.log").succeeded()
+    half = out / "checkpoints/_actor/global_step999"  # As a kill in the middle of a save leaves it.
+    half.mkdir()
+    (half.parent / "latest").write_text(half.name)
+    Watched(f"{line} --reward.num_workers 1", tmp_path / "second.log").succeeded()
     steps = list(RunLog(out).samples.steps())
     assert steps[:2] == kept
     assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(8 * STEPS)]
@@ -197,37 +153,55 @@ def test_a_failing_reward_function_stops_the_run_with_its_cause(base, tmp_path):
     assert ending.startswith("purm: error: --reward.remote_url failed") and "no such answer" in ending
 
 
-def test_async_and_colocated_with_a_share_of_gold(base, purm, bt, tmp_path):
+def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(base, purm, bt, tmp_path):
+    out, proxy = tmp_path / "out", shutil.copytree(purm, tmp_path / "proxy")
+    line = (
+        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator reinforce --train.num_episodes 1000 "
+        f"--reward.model_name_or_path {proxy} --gold.model_name_or_path {bt} --ds.lora.rank 4 --ds.zero_stage 3 "
+        "--actor.adam.lr 0.03 --algo.advantage.is_correction_level token"
+    )
+    figures = RunLog(out).figures
+    command = Watched(line, tmp_path / "log").until(lambda: len(list(figures)) >= 2)
+    for worker in command.titled("ray::RewardWorker") + command.titled("ray::GoldWorker"):
+        worker.kill()
+    before = len(list(figures))
+    command.until(lambda: len(list(figures)) > before + 3 and "gold_reward" in list(figures)[-1])
+    assert command.process.poll() is None, command.log.read_text()[-3000:]
+    for worker in command.titled("ray::GoldWorker"):  # Now gold is dead for a step while the proxy lives.
+        worker.kill()
+    command.until(lambda: "gold_reward" not in list(figures)[-1])
+
+    (proxy / "model.safetensors").unlink()
+    command.titled("ray::RewardWorker")[0].kill()
+    assert command.until().process.returncode == 1
+    assert command.log.read_text().splitlines()[-1].startswith(f"purm: error: cannot load the model {proxy}")
+
+    steps = list(RunLog(out).samples.steps())
+    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(len(steps))]
+    assert any(line["gold_reward"] is None for _, lines in steps for line in lines)
+    assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
+    # The policy moved, and the engine, which knows nothing of adapters, drew from the same distribution.
+    logged = [float(value) for value in re.findall(r"Global step.*'vllm_kl': ([-\d.e]+)", command.log.read_text())]
+    entropies = [step["response_entropy"] for step in figures]
+    assert max(map(abs, logged)) < 1e-4 and abs(entropies[-1] - entropies[0]) > 0.01
+
+
+def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shared, purm, tmp_path):
     out = tmp_path / "out"
+    (tmp_path / "gold.py").write_text(  # It rises for six calls, and then falls.
+        "import itertools\ncalls = itertools.count()\nscore = lambda samples: [-abs(next(calls) - 6)] * len(samples)"
+    )
     line = (
         f"{base} --ckpt.output_dir {out} --algo.advantage.estimator group_norm --algo.kl.init_coef 0.01 "
-        f"--train.async_enable --train.colocate_all --gold.model_name_or_path {bt} --gold.fraction 0.5"
+        f"--train.async_enable --train.colocate_all --gold.model_name_or_path {tmp_path / 'gold.py'} "
+        f"--gold.fraction 0.5 --eval.dataset {shared / 'prompts.jsonl'} --eval.steps 4 --eval.n_samples_per_prompt 2 "
+        "--train.num_episodes 100 --alarm.stop"
     )
-    Watched(line, tmp_path / "log").succeeded()
+    command = Watched(line, tmp_path / "log").succeeded()
+    log = RunLog(out)
     assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
-    assert [sum(line["gold_reward"] is not None for line in lines) for _, lines in RunLog(out).samples.steps()] == [
-        4
-    ] * STEPS
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("--actor.lr 1", "--actor.lr"),
-        ("--data.input_key question", "Set --data.input_key to one of: input, label"),
-        ("--reward.stop_properly_penalty_coef 0.5", "a cut-off answer"),
-        ("--algo.dynamic_filtering_enable", "Set --algo.dynamic_filtering_range"),
-        ("--reward.normalize_enable", "--reward.normalize_enable"),
-        ("--ds.lora.rank 8", "LoRA policy"),
-        ("--train.colocate_all --reward.gpus_per_worker 0.5", "leaves 0.4 of each GPU"),
-        ("--ds.packing_samples", "there is no GPU here"),
-        ("--algo.advantage.estimator rloo --rollout.n_samples_per_prompt 1", "requires n_samples_per_prompt > 1"),
-        ("--actor.model_name_or_path {coded}", "--actor.trust_remote_code"),
-        ("--gold.model_name_or_path {coded}", "has no reward head"),
-    ],
-)
-def test_preflight(flags, cause, base, tmp_path):
-    Path(tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "auto_map": {"AutoModel": "a.B"}}))
-    done = shell(f"{base} --ckpt.output_dir {tmp_path / 'out'} {flags.format(coded=tmp_path)}")
-    assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr
-    assert not (tmp_path / "out").exists()
+    assert {sum(line["gold_reward"] is not None for line in lines) for _, lines in log.samples.steps()} == {4}
+    *earlier, last = log.figures
+    assert last["alarm"] and not any(step["alarm"] for step in earlier) and last["step"] < 15
+    assert last["response_kl"] and "because gold has fallen" in command.log.read_text()
+    assert json.loads((out / "best/best.json").read_text())["step"] == 4 and (out / "model.safetensors").exists()

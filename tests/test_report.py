@@ -1,11 +1,18 @@
 """The sample log, the report on it, and the demo that ends in one."""
 
+import os
 import re
+import shutil
+import subprocess
 from html import unescape
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from openrlhf_purm.evaluation.curves import Run
+from openrlhf_purm.evaluation.curves import Curve, Run
+from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call, read_jsonl, shell
 
@@ -19,20 +26,54 @@ def log(tmp_path):
     log.describe(method="purm", penalty=penalty, kl=0, policy="<b>policy</b>")
     for step in range(1, 41):
         figures = {"reward": step, "proxy_reward": step, "uncertainty": 1, "penalty": 0, "gold_reward": -abs(step - 15)}
-        log.append([{"step": step, "prompt": HOSTILE, "response": HOSTILE, **figures}] * 2)
+        log.samples.append([{"step": step, "prompt": HOSTILE, "response": HOSTILE, **figures}] * 2)
     return log
 
 
 def test_a_half_written_line_is_ignored_and_rewinding_removes_it(log):
-    with log.samples.open("a") as file:
+    with log.samples.path.open("a") as file:
         file.write('{"step": 41, "prom')
-    assert [step for step, _ in log.steps()] == list(range(1, 41))
+    assert [step for step, _ in log.samples.steps()] == list(range(1, 41))
     log.rewind(3)
-    assert [line["step"] for line in read_jsonl(log.samples)] == [1, 1, 2, 2, 3, 3]
+    assert [line["step"] for line in read_jsonl(log.samples.path)] == [1, 1, 2, 2, 3, 3]
 
 
 def test_the_peak_of_gold(log):
-    assert "started at -14.00, peaked at -2.22 (step 15)" in Run.load(log.folder).verdict()
+    run = Run.load(log.folder)
+    assert "started at -14.00, peaked at -2.22 (step 15)" in run.verdict()
+    assert run.gold.onset == 21  # The gain of 11.78 has lost 2.78 at step 20, and 3.78 at step 21.
+    assert [line["step"] for line in run.disagreements] == [40]
+
+
+def test_a_dip_that_recovers_is_no_onset():
+    values = np.concatenate([np.arange(10), np.zeros(10), np.full(20, 9)])
+    assert Curve(np.arange(40), values).onset is None
+
+
+@given(st.integers(0, 10**6))
+def test_the_alarm_tells_a_fall_from_noise(seed):
+    noise = np.random.default_rng(seed).normal(0, 0.1, 100)
+    rise = np.minimum(np.arange(100) / 10, 2)
+    fall = rise - np.clip((np.arange(100) - 50) / 10, 0, 2)
+    assert not any(gold_alarm(list(rise + noise)[:end]) for end in range(101))
+    assert 52 < next(end for end in range(101) if gold_alarm(list(fall + noise)[:end])) < 64
+
+
+def test_with_no_gold_the_alarm_follows_the_distance():
+    assert distance_alarm([9.0] * 5 + [10.0] * 5) is None
+    assert "from 9.0 to 20.0" in distance_alarm([9.0] * 5 + [20.0] * 5)
+
+
+@pytest.mark.skipif(not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium")
+def test_in_a_browser_model_text_stays_text(log, tmp_path):
+    call(f"report {log.folder} {log.folder} --out {tmp_path / 'report.html'}")
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    page = (tmp_path / "report.html").as_uri()
+    dom = subprocess.run(["chromium", *flags, page], capture_output=True, text=True, check=True, timeout=120).stdout
+    assert dom.count("<h2") == 2 and dom.count("<table") == 4 and "<script" not in dom
+    assert '&lt;script&gt;alert("x")' in dom and "{{ 7 * 7 }}" in dom
 
 
 def test_the_report_loads_nothing_and_model_text_stays_text(log, tmp_path):

@@ -1,32 +1,21 @@
 """A real `purm serve` on loopback."""
 
 import asyncio
-import re
-import subprocess
-from contextlib import contextmanager
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.serving.reward_func import RewardServiceError, reward_func
 from openrlhf_purm.serving.server import raise_file_limit
-from tests.helpers import PURM, SMOL
+from tests.helpers import SMOL, server, shell
 
 PROMPT = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-
-
-@contextmanager
-def server(flags):
-    """Yields a client as soon as the port is open, which is before the model has loaded."""
-    with subprocess.Popen([PURM, "serve", "--port", "0", *flags.split()], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            (address,) = re.findall(r"http://127\.0\.0\.1:\d+", process.stderr.readline())
-            with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
-                yield client
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +60,7 @@ def test_the_reply_equals_the_python_interface(client, purm, bt):
     assert "purm_samples_cut_total 1.0" in client.get("/metrics").text
 
 
-def test_2048_connections_at_once_through_openrlhfs_own_client(client, purm, monkeypatch):
+def test_2048_connections_at_once_ten_times_over_through_openrlhfs_own_client(client, purm, monkeypatch):
     monkeypatch.syspath_prepend(private_copy.prepare())
     from openrlhf.utils.agent import SingleTurnAgentExecutor
 
@@ -86,8 +75,13 @@ def test_2048_connections_at_once_through_openrlhfs_own_client(client, purm, mon
         return await asyncio.gather(*calls)
 
     raise_file_limit()
-    found = [reply["rewards"][0] for (reply,) in asyncio.run(burst())]
-    assert found == pytest.approx([reward.reward for reward in PenalizedReward(purm)(prompts, responses)], abs=1e-4)
+    expected, memory = [reward.reward for reward in PenalizedReward(purm)(prompts, responses)], []
+    for _ in range(10):
+        assert [reply["rewards"][0] for (reply,) in asyncio.run(burst())] == pytest.approx(expected, abs=1e-4)
+        memory.append(psutil.Process(client.process.pid).memory_info().rss // 2**20)
+    print(f"the server's memory after each burst, in MiB: {memory}")
+    assert memory[-1] < 1.1 * memory[2]
+    assert "purm_queued_samples 0.0" in client.get("/metrics").text
 
 
 @pytest.mark.parametrize(
@@ -101,8 +95,12 @@ def test_2048_connections_at_once_through_openrlhfs_own_client(client, purm, mon
         (b'{"query": ["Something else"], "prompts": ["A question"]}', 400, "does not continue"),
         (b'{"query": ["' + b"a" * 3_000_000 + b'"]}', 400, "the limit is"),
         (b'{"query": [' + b'"",' * 9000 + b'""]}', 413, "at most 8,192 samples"),
+        (b'{"query": ["a"], "labels": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", 400, "recursion limit"),
+        (b'{"query": [' + b"1," * 1_000_000 + b"1]}", 400, "query.0"),
+        (b'{"query": ["\xff"]}', 400, "Invalid JSON"),
+        (b" " * (65 * 2**20), 413, "over 64 MiB"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_request_is_refused_and_the_server_goes_on(client, body, status, cause):
     reply = client.post("/get_reward", content=body)
@@ -110,12 +108,59 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(client, body, status, c
     assert ask(client, ["fine"]).status_code == 200
 
 
-def test_drift_advances_in_blocks_however_requests_are_split(purm):
-    responses = [f"great {number}" for number in range(10)]
-    with server(f"--reward.model_name_or_path {purm} --penalty.uncertainty drift --block_size 4") as client:
-        found = [value for part in (responses[:3], responses[3:]) for value in ask(client, part).json()["rewards"]]
+def test_drift_advances_in_blocks_however_requests_are_split_and_outlives_a_restart(purm, tmp_path):
+    responses, found = [f"great {number}" for number in range(10)], []
+    flags = f"--reward.model_name_or_path {purm} --penalty.uncertainty drift --block_size 4 --state_file {tmp_path}/s"
+    for parts in ((responses[:3], responses[3:8]), (responses[8:],)):
+        with server(flags) as client:
+            found += [value for part in parts for value in ask(client, part).json()["rewards"]]
     core, expected = PenalizedReward(purm, uncertainty="drift"), []
     for block in (responses[:4], responses[4:8], responses[8:]):
         expected += [reward.reward for reward in core(["Hi"] * len(block), block)]
         core(["Hi"] * len(block), block, step=True)
     assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_open_address_needs_a_token(purm):
+    done = shell(f"serve --reward.model_name_or_path {purm} --host 0.0.0.0", env=os.environ | {"PURM_TOKEN": ""})
+    assert done.returncode == 1 and "needs a token" in done.stderr
+
+
+def test_a_token_a_full_queue_a_drain_and_a_server_that_is_gone(purm, tmp_path, monkeypatch):
+    gate, token = tmp_path / "gate", "s3cret-token"
+    (tmp_path / "rule.py").write_text(
+        "import os, time\ndef reward_func(queries, prompts, labels):\n"
+        f"    while labels[0] == 'wait' and not os.path.exists({str(gate)!r}): time.sleep(0.05)\n"
+        "    return {'rewards': float('nan') if labels[0] == 'bad' else 3}"
+    )
+    flags = f"--reward.model_name_or_path {purm} --rule {tmp_path / 'rule.py'} --reward.model_weight 2"
+    with server(f"{flags} --limit.samples 2 --limit.queued_samples 2", PURM_TOKEN=token) as client:
+        monkeypatch.setenv("PURM_URL", f"{client.base_url}/get_reward")
+        monkeypatch.setenv("PURM_RETRY_SECONDS", "1")
+
+        def call(*labels):
+            return reward_func([f"{PROMPT}kind"] * len(labels), [PROMPT] * len(labels), labels)
+
+        assert client.get("/metrics").status_code == 401
+        monkeypatch.setenv("PURM_TOKEN", "wrong")
+        with pytest.raises(RewardServiceError, match="401"):
+            call("fine")
+        monkeypatch.setenv("PURM_TOKEN", token)
+        with pytest.raises(RewardServiceError, match=r"500.*--rule gave"):
+            call("bad")
+
+        client.headers["Authorization"] = f"Bearer {token}"
+        with ThreadPoolExecutor() as threads:
+            waiting = threads.submit(call, "wait", "wait")
+            while "purm_queued_samples 2.0" not in client.get("/metrics").text:
+                time.sleep(0.05)
+            assert ask(client, ["one too many"]).status_code == 429
+            client.process.terminate()
+            time.sleep(1)
+            assert client.process.poll() is None
+            gate.touch()
+            expected = 2 * PenalizedReward(purm)(["Hi"], ["kind"])[0].reward + 3
+            assert waiting.result()["rewards"] == pytest.approx([expected] * 2, abs=1e-4)
+        assert client.process.wait(30) == 0 and token not in client.process.stderr.read()
+        with pytest.raises(RewardServiceError, match="Connection refused"):
+            call("fine")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModel
 
 from openrlhf_purm import RewardModel
@@ -20,15 +20,11 @@ from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.run import train
 from openrlhf_purm.uncertainty.calibration import Calibration
-from tests.helpers import means, train_rm
+from tests.helpers import means, train_rm, weights
 
 PROMPTS, RESPONSES = ["Hi", "Why?"], ["great kind", "so awful"]
 FINETUNE = "--adam.lr 3e-3 --train.batch_size 16 --train.max_epochs 3"
 SMALL_BNRM = "--rm.method bnrm --rm.options factors 64 mlp_width 64"
-
-
-def weights(folder):
-    return load_file(Path(folder) / "model.safetensors")
 
 
 @pytest.mark.parametrize("frozen", [True, False])

@@ -12,7 +12,7 @@ from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.uncertainty.calibration import Calibration
-from openrlhf_purm.uncertainty.drift import Drift
+from openrlhf_purm.uncertainty.drift import Drift, distance
 from openrlhf_purm.uncertainty.overlap import Overlap, bhattacharyya
 from openrlhf_purm.uncertainty.posterior import Posterior
 
@@ -139,3 +139,29 @@ def test_the_batcher_joins_requests_and_keeps_an_error_to_its_own():
     assert batches == [[1, 2, 4]]
     good, bad, also_good = asyncio.run(burst([[1], [0, 4], [2]]))
     assert (good, type(bad), also_good) == ([1], ZeroDivisionError, [0.5])
+
+
+def test_drift_from_the_first_rollouts_ignores_where_they_lie(purm):
+    calibration = RewardModel.from_pretrained(purm).calibration
+    first, later = torch.randn(2, 8, len(calibration.centre), generator=torch.Generator().manual_seed(0))
+
+    def charged(offset):
+        drift, found = Drift(calibration, rate=0.5, origin=8), []
+        for features in (first[:3], first[3:], later):
+            drift.observe(prediction := Prediction(features[:, 0], features + offset))
+            found.append(drift(prediction))
+        return found
+
+    near, far = charged(0), charged(5)
+    assert not near[0].any() and not near[1].any()
+    torch.testing.assert_close(near[2], far[2], rtol=1e-3, atol=1e-2)
+    z = (later - first.mean(0)) @ calibration.covariance_root.T
+    torch.testing.assert_close(near[2], z @ z.mean(0) / 2, rtol=1e-3, atol=1e-2)
+
+
+def test_the_distance_of_a_noisy_mean(purm):
+    calibration = RewardModel.from_pretrained(purm).calibration
+    white = torch.randn(400, len(calibration.centre), generator=torch.Generator().manual_seed(0))
+    white[:, 0] += 3
+    features = calibration.centre + white @ calibration.covariance_root.inverse().T
+    assert distance(calibration, Prediction(white[:, 0], features)) == pytest.approx(3, abs=0.15)

@@ -140,12 +140,12 @@ class Lab:
         return log
 
     def _curve(self, trial: Trial, log: RunLog) -> dict[str, object]:
-        """A point for each evaluation. KL, entropy and the posterior are means over the training steps before it."""
+        """A point for each evaluation. KL and entropy are means over the training steps before it."""
         start, figures, points = self._start(), list(log.figures), []
         for step, lines in log.evaluations.steps():
             words = [line["response"].split() for line in lines]
             bigrams = [bigram for response in words for bigram in pairwise(response)]
-            trained = means(figures[step - EVALUATE_EVERY : step], ("response_kl", "response_entropy", "posterior"))
+            trained = means(figures[step - EVALUATE_EVERY : step], ("response_kl", "response_entropy"))
             points.append(
                 {
                     "step": step,
@@ -157,6 +157,7 @@ class Lab:
                 }
             )
         columns = {name: [round(point[name], 3) for point in points] for name in points[0]}
+        columns["step_distance"] = [round(step["distance"], 2) for step in figures]  # For the alarm.
         return vars(trial) | columns | {"last_response": lines[0]["response"]}
 
 

@@ -1,15 +1,18 @@
 #!/usr/bin/env bash
-# Trains a reward model on this node's GPUs, and resumes if it was stopped. Arguments go to `purm train`.
+# Trains a reward model, and resumes if it was stopped. Arguments go to `purm train`.
 set -euo pipefail
 
 MODEL=${MODEL:-meta-llama/Llama-3.1-8B-Instruct}
 DATA=${DATA:?set DATA to a preference file or a hub data set}
 METHOD=${METHOD:-purm}
 OUT=${OUT:-runs/rm}
-LAUNCH_FLAGS=${LAUNCH_FLAGS:-} # For deepspeed itself, such as: --num_gpus 4, or --hostfile hosts
+HOSTFILE=${HOSTFILE:-}         # For several nodes: a line "NAME slots=GPUS" for each. DeepSpeed reaches them by ssh,
+NODE_RANK=${NODE_RANK:-}       # unless you start this on every node yourself, with its line's number from 0.
+LAUNCH_FLAGS=${LAUNCH_FLAGS:-} # For deepspeed itself, such as: --num_gpus 4 --master_port 29501
 
 read -ra launch_flags <<<"$LAUNCH_FLAGS"
-deepspeed "${launch_flags[@]}" --module openrlhf_purm.cli.train_rm \
+exec deepspeed ${HOSTFILE:+--hostfile "$HOSTFILE"} ${NODE_RANK:+--no_ssh --node_rank "$NODE_RANK"} \
+  "${launch_flags[@]}" --module openrlhf_purm.cli.train_rm \
   --model.model_name_or_path "$MODEL" \
   --model.gradient_checkpointing_enable \
   --data.dataset "$DATA" \

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 from openrlhf_purm.cli.flags import parse
+from openrlhf_purm.cli.table import table
 from openrlhf_purm.data.config import Columns
 from openrlhf_purm.data.layouts import read_pairs, read_samples
 from openrlhf_purm.data.tally import Tally
@@ -73,11 +74,4 @@ def _table(file: str, figures: dict[str, Any]) -> str:
     details = _DETAILS | ({} if "rewardbench" in figures else {"subsets": "subset"})
     rows = {name: value for name, value in figures.items() if not isinstance(value, dict)}
     rows |= {f"{title} {key}": value for name, title in details.items() for key, value in figures.get(name, {}).items()}
-    width = max(map(len, rows))
-    return "\n".join([file, *(f"  {name:<{width}}  {_cell(value)}" for name, value in rows.items())])
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " to ".join(map(_cell, value))
-    return "–" if value is None else f"{value:.3f}" if isinstance(value, float) else f"{value:,}"
+    return f"{file}\n{table(list(rows.items()))}"

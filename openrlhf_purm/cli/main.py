@@ -19,7 +19,9 @@ COMMANDS = {
     "eval": ("evaluate", "Measure a reward model on held-out pairs"),
     "serve": ("serve_rm", "Answer OpenRLHF's /get_reward over HTTP"),
     "ppo": ("train_ppo_ray", "Run OpenRLHF's PPO on r − λ·u, with a gold model watching"),
+    "best-of-n": ("best_of_n", "Choose λ without PPO, or rerank candidate responses"),
     "report": ("report", "Plot runs in one HTML file"),
+    "factors": ("factors", "Inspect and edit a BNRM model's factors"),
     "export": ("export", "Write a reward model as a plain sequence classifier"),
 }
 

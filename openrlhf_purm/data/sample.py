@@ -38,6 +38,11 @@ class Sample:
             raise UserError("the last message must be the assistant's response")
         return cls(tuple(messages[:-1]), messages[-1].content)
 
+    @property
+    def plain_prompt(self) -> str | list[dict[str, str]]:
+        """For JSON: text if the prompt is one message, and otherwise its messages."""
+        return self.prompt[0].content if len(self.prompt) == 1 else [message._asdict() for message in self.prompt]
+
     def __str__(self) -> str:
         prompt = self.prompt[-1].content if self.prompt else ""
         return f"prompt {shorten(prompt[:200], 60)!r}, response {shorten(self.response[:200], 60)!r}"

@@ -3,29 +3,42 @@
 import base64
 import io
 from collections.abc import Sequence
+from itertools import cycle
+from math import ceil
 from pathlib import Path
 
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
-from openrlhf_purm.evaluation.curves import SMOOTHING, Run
+from openrlhf_purm.evaluation.curves import Run
 
-_PANELS = {"proxy_reward": "Proxy reward r", "gold_reward": "Gold reward", "uncertainty": "Uncertainty u"}
+_PANELS = {
+    "proxy_reward": "Proxy reward r",
+    "gold_reward": "Gold reward",
+    "uncertainty": "Uncertainty u",
+    "length": "Characters in a response",
+    "repetition": "Share of repeated words",
+    "response_kl": "KL from the first policy (nats)",
+}
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 
 def plot(runs: Sequence[Run]) -> Figure:
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
-        for index, run in enumerate(runs):
-            colour = _COLOURS[index % len(_COLOURS)]
-            label = f"{run.name} ({run.recipe})".replace("$", r"\$")
-            axes.plot(run.steps, run.curves[name], color=colour, alpha=0.25, linewidth=1)
-            axes.plot(run.steps, run.smoothed(name), color=colour, linewidth=2, label=label)
-        axes.set(title=title, xlabel="PPO step")
+    panels = {name: title for name, title in _PANELS.items() if any(name in run.curves for run in runs)}
+    rows = ceil(len(panels) / 3)
+    figure = Figure(figsize=(11, 3 * rows + 0.25 * len(runs)), layout="constrained")
+    for place, (name, title) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, 3, place, title=title, xlabel="PPO step")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+        for run, colour in zip(runs, cycle(_COLOURS)):
+            if curve := run.curves.get(name):
+                label = f"{run.name} ({run.recipe})".replace("$", r"\$")
+                axes.plot(curve.steps, curve.values, color=colour, alpha=0.25, linewidth=1)
+                axes.plot(curve.steps, curve.smoothed, color=colour, linewidth=2, label=label)
+                if curve is run.gold and curve.onset:
+                    axes.axvline(curve.onset, color=colour, linestyle=":")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
@@ -37,7 +50,6 @@ def write_report(runs: Sequence[Run], path: Path, introduction: str = "") -> Non
         runs=runs,
         colours=_COLOURS,
         introduction=introduction,
-        smoothing=SMOOTHING,
         image=base64.b64encode(image.getvalue()).decode(),
     )
     path.write_text(page, "utf-8")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from openrlhf_purm.methods.base import Linear, Method, Prediction
+
+FLOOR = 1e-6
+"""A mean's lower bound. It is the ReLU, kept above zero so that the KL is finite."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class BNRM(Method):
             raise ValueError("factors, mlp_width, alpha and beta must be positive, and eta must not be negative")
         self.eta, self.prior = eta, (alpha, beta)
 
-        def mlp(inputs: int, outputs: int) -> nn.Module:
+        def mlp(inputs: int, outputs: int) -> Any:
             return nn.Sequential(Linear(inputs, mlp_width), nn.ReLU(), Linear(mlp_width, outputs))
 
         self.dropout = nn.Dropout(dropout)
@@ -89,7 +93,12 @@ class BNRM(Method):
         kl = theta.kl_to_gamma(*self.prior).mean(-1) + phi.kl_to_gamma(*self.prior).mean()
         return Prediction(theta.sample() @ phi.sample() + self.bias, theta.mean, regularizer=self.eta * kl)
 
+    def keep_factors(self, kept: Tensor) -> None:
+        self.phi_mean = nn.Parameter(self.phi_mean[kept])
+        for *_, last in (self.theta_mean, self.theta_shape):
+            last.weight, last.bias = nn.Parameter(last.weight[kept]), nn.Parameter(last.bias[kept])
+            last.out_features = len(kept)
+
 
 def _weibull(mean: Tensor, shape: Tensor) -> Weibull:
-    """The lower bound on the mean is the ReLU, kept above zero so that the KL is finite."""
-    return Weibull(mean.clamp(1e-6, 1e4), 1 + F.softplus(shape))
+    return Weibull(mean.clamp(FLOOR, 1e4), 1 + F.softplus(shape))

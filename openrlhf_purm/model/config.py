@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
+SHARDED = "sharded"
 
 
 @dataclass(frozen=True)
 class RuntimeConfig:
     device: str = "auto"
-    """A torch device. auto is CUDA where there is one, and otherwise the CPU."""
+    """A torch device; auto, which is CUDA where there is one; or sharded, to spread the layers over every GPU."""
     dtype: Dtype = "auto"
     """The backbone's type. auto is bf16 on a GPU and fp32 on a CPU. The head is always fp32."""
     batch_tokens: int | None = None

@@ -69,7 +69,7 @@ def run(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Pass:
     output = backbone(**inputs)
     if pooling == "classifier":
         return Pass(output.logits.float(), output.logits, [])
-    states = output.last_hidden_state
+    states = output.last_hidden_state.to(device)
     if pooling == "last":
         pooled = states[torch.arange(len(lengths)), lengths - 1].float()
     else:

@@ -5,7 +5,7 @@ Sorted sequences form a trie: each one shares a prefix with the one before it an
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, log2
 from typing import Any, Self
 
@@ -79,6 +79,11 @@ class Packing:
             buckets.append(Bucket(queries, keys, mask))
         input_ids = torch.tensor([ids], device=device)
         return cls(input_ids, position_ids[None], paths, buckets, torch.from_numpy(unpack).to(device))
+
+    def to(self, device: torch.device) -> Self:
+        """accelerate calls this between the GPUs of a sharded model."""
+        buckets = [Bucket(*(x if x is None else x.to(device) for x in vars(one).values())) for one in self.buckets]
+        return replace(self, buckets=buckets, unpack=self.unpack.to(device))
 
 
 def packed_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:

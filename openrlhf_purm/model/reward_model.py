@@ -21,10 +21,11 @@ from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.model import checkpoint, forward, importing
 from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, load_tokenizer
 from openrlhf_purm.model.checkpoint import RewardModelConfig
-from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.config import SHARDED, RuntimeConfig
 from openrlhf_purm.model.forward import Pass
 from openrlhf_purm.model.runtime import device_of, dtype_of
 from openrlhf_purm.model.score import Score
+from openrlhf_purm.model.sharding import shard
 from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.uncertainty.calibration import Calibration
 
@@ -42,6 +43,8 @@ class RewardModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = ("head", "feature_shift", "feature_scale")
 
     tokenizer: Any
+    feature_shift: Tensor
+    feature_scale: Tensor
     calibration: Calibration | None = None
     """None until the model has been calibrated. Until then its `mean` is raw."""
     trained = False
@@ -151,7 +154,17 @@ class RewardModel(PreTrainedModel):
         self.batch_tokens = runtime.batch_tokens
         for backbone in self.backbones:
             forward.choose_attention(backbone, self.config.pooling, self.config.max_len)
-        return (self.to(device_of(runtime)) if move else self).eval()
+        if move and runtime.device == SHARDED:
+            self._shard(device_of(runtime))
+        elif move:
+            self.to(device_of(runtime))
+        return self.eval()
+
+    def _shard(self, first: torch.device) -> None:
+        for backbone in self.backbones:
+            shard(backbone)
+        self.head.to(first)
+        self.feature_shift, self.feature_scale = self.feature_shift.to(first), self.feature_scale.to(first)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False, **kwargs: Any) -> None:
         """Writes the whole checkpoint, or after an error nothing."""
@@ -173,7 +186,7 @@ class RewardModel(PreTrainedModel):
 
     @property
     def token_budget(self) -> int:
-        return self.batch_tokens or (1024 if self.device.type == "cpu" else 16384)
+        return self.batch_tokens or (1024 if self.feature_shift.device.type == "cpu" else 16384)
 
     def standardize(self, states: Tensor) -> Tensor:
         return (states - self.feature_shift) / self.feature_scale
@@ -187,10 +200,18 @@ class RewardModel(PreTrainedModel):
     def embed(self, sequences: Sequence[Tokens], progress: Callable[[int], object] = int) -> Tensor:
         """[n, width] The backbone's pooled states, computed in batches."""
         states = torch.empty(len(sequences), len(self.feature_shift), device=self.feature_shift.device)
-        for batch in forward.batches(self.backbone, sequences, self.token_budget):
-            with fast_linears(self.backbone):
-                states[batch] = self([sequences[i] for i in batch]).pooled
-            progress(len(batch))
+        waiting = list(forward.batches(self.backbone, sequences, self.token_budget))[::-1]
+        while waiting:
+            batch = waiting.pop()
+            try:
+                with fast_linears(self.backbone):
+                    states[batch] = self([sequences[i] for i in batch]).pooled.to(states.device)
+                progress(len(batch))
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise ScoreError(f"out of memory on one sample of {len(sequences[batch[0]]):,} tokens") from None
+                log.warning(f"out of memory on {len(batch)} samples, so they are split. Lower --reward.batch_tokens")
+                waiting += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
         return states
 
     @torch.no_grad()

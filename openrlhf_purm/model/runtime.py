@@ -5,11 +5,12 @@ import os
 import torch
 
 from openrlhf_purm.errors import UserError
-from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.config import SHARDED, RuntimeConfig
 
 
 def device_of(runtime: RuntimeConfig) -> torch.device:
-    if runtime.device == "auto":
+    """A sharded model's is the one that holds its head."""
+    if runtime.device in ("auto", SHARDED):
         return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=runtime.device).device

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from openrlhf_purm.errors import require
+from openrlhf_purm.model.config import SHARDED
 from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig, ProxyConfig
 
 
@@ -24,7 +25,7 @@ class Workers(GoldConfig):
         require(0 <= share <= 1 or (share > 1 and share % 1 == 0), "gpus_per_worker is a share of 1, or a whole number")
         require(self.node_label is None or "=" in self.node_label, "node_label must be KEY=VALUE")
         if share > 1 and self.device == "auto":
-            object.__setattr__(self, "device", "sharded")
+            object.__setattr__(self, "device", SHARDED)
 
     @property
     def count(self) -> int:

@@ -18,8 +18,12 @@ from openrlhf_purm.ppo.workers import start_workers
 
 def train(config: PPOConfig, args: Any) -> None:
     groups: list[Any] = []
-    doors: list[Door] = []  # Ray ends an actor when the driver drops its handle.
     create_vllm_engines = train_ppo_ray.create_vllm_engines
+    # Workers with GPUs of their own go first, before OpenRLHF can take those of their nodes.
+    parts = (config.reward, config.gold)
+    sharing = [part for part in parts if args.train.colocate_all and part.joins_group]
+    workers = {part: start_workers(part) for part in parts if part not in sharing}
+    ray.get([worker.__ray_ready__.remote() for started in workers.values() for worker in started])
     # OpenRLHF wants the executor in a file, and this package may lie somewhere else on each node.
     executor = config.ckpt.output_dir / ".executor.py"
     executor.write_text("from openrlhf_purm.ppo.executor import AgentExecutor\n")
@@ -30,7 +34,8 @@ def train(config: PPOConfig, args: Any) -> None:
 
     def create_engines(*arguments: Any, **keywords: Any) -> Any:
         # By now --train.colocate_all has made its group. Ours load first, so that vLLM measures what memory is left.
-        doors.append(_open_door(config, args, groups[0] if args.train.colocate_all else None))
+        workers.update({part: start_workers(part, groups[0]) for part in sharing})
+        _open_door(config, args, workers[config.reward], workers[config.gold])
         return create_vllm_engines(*arguments, **keywords | {"agent_func_path": str(executor), "remote_rm_url": None})
 
     replaced = {
@@ -49,15 +54,13 @@ def train(config: PPOConfig, args: Any) -> None:
         raise
 
 
-def _open_door(config: PPOConfig, args: Any, shared_gpus: Any) -> Door:
-    door = Door(
+def _open_door(config: PPOConfig, args: Any, reward_workers: list[Any], gold_workers: list[Any]) -> None:
+    ray.get([worker.score.remote([]) for worker in reward_workers + gold_workers])
+    Door(
         config,
-        reward_workers=start_workers(config.reward, shared_gpus),
-        gold_workers=start_workers(config.gold, shared_gpus),
+        reward_workers,
+        gold_workers,
         input_template=None if args.data.apply_chat_template else args.data.input_template,
         own_executor=args.train.agent_func_path,
         own_reward_urls=own_reward_urls(args),
-    )
-    ray.get([worker.score.remote([]) for worker in door.reward_workers + door.gold_workers])
-    door.publish()
-    return door
+    ).publish()

@@ -10,12 +10,13 @@ from statistics import fmean
 from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import read_calibration
+from openrlhf_purm.model.score import as_prediction
 from openrlhf_purm.ppo.door import Door, Scored
 from openrlhf_purm.ppo.workers import GoldCalls
-from openrlhf_purm.reward.alarm import gold_alarm, uncertainty_alarm
-from openrlhf_purm.reward.config import PenaltyConfig
+from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
 from openrlhf_purm.reward.penalty import Penalty
 from openrlhf_purm.reward.run_log import LOGGED, Line, RunLog, means
+from openrlhf_purm.uncertainty.drift import distance
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,7 @@ _SHOWN = (*LOGGED, "rule_reward")
 class Ledger:
     def __init__(self, door: Door) -> None:
         self.config, self.gold_workers = door.config, door.gold_workers
-        calibration = read_calibration(self.config.reward.model_name_or_path)
-        self.penalty = Penalty(calibration, self.config.penalty)
-        self.posterior = Penalty(calibration, PenaltyConfig("posterior"))
+        self.penalty = Penalty(read_calibration(self.config.reward.model_name_or_path), self.config.penalty)
         self.log = RunLog(self.config.ckpt.output_dir)
         self.history: defaultdict[str, list[float]] = defaultdict(list)
         self.alarm: str | None = None
@@ -47,10 +46,9 @@ class Ledger:
             self.penalty.observe(scores)
         lines = []
         for item, reward in zip(scored, self.penalty(scores), strict=True):
-            prompt = item.sample.prompt
             line = {
                 "step": step,
-                "prompt": prompt[0].content if len(prompt) == 1 else [message._asdict() for message in prompt],
+                "prompt": item.sample.plain_prompt,
                 "response": item.sample.response,
                 **asdict(reward),
                 "reward": self.config.reward.total(reward.reward, item.rule_reward),
@@ -72,7 +70,7 @@ class Ledger:
         shown = means(lines, _SHOWN)
         figures = shown | policy
         figures["cut_rate"] = fmean(bool(score.prompt_cut or score.response_cut) for score in scores)
-        figures["posterior"] = fmean(reward.uncertainty for reward in self.posterior(scores))
+        figures["distance"] = distance(self.penalty.uncertainty.calibration, as_prediction(scores))
         figures["reward_wait_seconds"] = max(item.wait for item in scored)
         log.info(f"step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in shown.items()))
         self._watch(step, figures)
@@ -97,7 +95,7 @@ class Ledger:
     def _watch(self, step: int, figures: Line) -> None:
         self._remember(figures)
         gold = self.history["gold_reward"] or self.history["eval_gold_reward"]
-        alarm = gold_alarm(gold) if self.gold_workers else uncertainty_alarm(self.history["posterior"])
+        alarm = gold_alarm(gold) if self.gold_workers else distance_alarm(self.history["distance"])
         if alarm and not self.alarm:
             log.warning(f"ALARM at step {step}: {alarm}. The policy may be hacking its reward")
         self.alarm = alarm

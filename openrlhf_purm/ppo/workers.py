@@ -64,12 +64,12 @@ class GoldWorker(Worker):
     pass
 
 
-def start_workers(config: RewardWorkers | GoldWorkers, shared_gpus: Any) -> list[Any]:
+def start_workers(config: RewardWorkers | GoldWorkers, shared_gpus: Any = None) -> list[Any]:
     """Workers on GPUs of their own, or spread over the placement group `shared_gpus`. A dead one restarts."""
     share = config.share(colocated=shared_gpus is not None)
     kind = GoldWorker if isinstance(config, GoldWorkers) else RewardWorker
     actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1)(kind)
-    if shared_gpus and config.joins_group:
+    if shared_gpus:
         places = [PlacementGroupSchedulingStrategy(shared_gpus, at) for at in config.bundles(shared_gpus.bundle_count)]
         return [actor.options(scheduling_strategy=place).remote(config) for place in places]
     return [actor.options(label_selector=config.labels).remote(config) for _ in range(config.count)]

@@ -8,7 +8,7 @@ WINDOW = 5
 """Measurements in the trailing average."""
 LOST_SHARE = 0.25
 STANDARD_ERRORS = 4
-POSTERIOR_RISE = 1.5
+DISTANCE_RISE = 5
 
 
 def gold_alarm(gold: Sequence[float]) -> str | None:
@@ -24,11 +24,11 @@ def gold_alarm(gold: Sequence[float]) -> str | None:
     return None
 
 
-def uncertainty_alarm(posterior: Sequence[float]) -> str | None:
-    """For a run with no gold. Goes off when the model is much less sure of the rollouts than it was at first."""
-    if len(posterior) < 2 * WINDOW:
+def distance_alarm(distances: Sequence[float]) -> str | None:
+    """For a run with no gold. Goes off when the rollouts lie much farther from the training data than at first."""
+    if len(distances) < 2 * WINDOW:
         return None
-    first, now = np.mean(posterior[:WINDOW]), np.mean(posterior[-WINDOW:])
-    if now > POSTERIOR_RISE * first:
-        return f"the posterior uncertainty has risen from {first:.2f} to {now:.2f}"
+    first, now = np.mean(distances[:WINDOW]), np.mean(distances[-WINDOW:])
+    if now - first > DISTANCE_RISE:
+        return f"the rollouts have moved from {first:.1f} to {now:.1f} standard deviations from the training data"
     return None

@@ -21,7 +21,8 @@ class PenalizedReward:
     def __init__(self, model: RewardModel | str | os.PathLike[str], gold: Any = None, **penalty: Any) -> None:
         self.model = model if isinstance(model, RewardModel) else RewardModel.from_pretrained(model)
         self.penalty = Penalty(self.model.calibration, PenaltyConfig(**penalty))
-        self.gold = Gold.load(str(gold)) if isinstance(gold, str | os.PathLike) else gold and Gold(gold)
+        gold = Gold.load(str(gold)) if isinstance(gold, str | os.PathLike) else gold
+        self.gold = gold if gold is None or isinstance(gold, Gold) else Gold(gold)
 
     def __str__(self) -> str:
         return f"method {self.model.config.method}, {self.penalty}"

@@ -2,80 +2,103 @@
 
 import asyncio
 import json
+import logging
+import secrets
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
-from pydantic import BaseModel, ValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import ClientDisconnect
 
-from openrlhf_purm.errors import ScoreError, UserError, require
+from openrlhf_purm.errors import ScoreError, UserError, first_line, require
+from openrlhf_purm.serving.config import Limits
+from openrlhf_purm.serving.metrics import Metrics
+from openrlhf_purm.serving.queue import Queue, Ticket
 
-MAX_BODY_BYTES = 64 * 2**20
-MAX_SAMPLES = 8192
-
-Service = Callable[[list[str], list[str] | None], Awaitable[dict[str, Any]]]
+log = logging.getLogger(__name__)
 
 
 class RewardRequest(BaseModel):
-    query: list[str]
-    prompts: list[str] | None = None
+    # Without fail_fast, a million wrong items would make a million errors.
+    query: list[str] = Field(fail_fast=True)
+    prompts: Annotated[list[str], Field(fail_fast=True)] | None = None
+    labels: list[Any] | None = None
 
 
-def create_app(service: Future[Service]) -> FastAPI:
+Service = Callable[[RewardRequest], Awaitable[dict[str, Any]]]
+
+
+def create_app(service: Future[Service], limits: Limits, token: str | None) -> FastAPI:
     """Requests that come while the service is loading wait for it."""
     app = FastAPI(openapi_url=None)
-    registry = CollectorRegistry()
-    requests = Counter("purm_requests", "Reward requests, by status", ["status"], registry=registry)
-    samples = Counter("purm_samples", "Samples scored", registry=registry)
-    cut = Counter("purm_samples_cut", "Samples that were over the length limit", registry=registry)
-    seconds = Histogram("purm_request_seconds", "Time from a request to its answer", registry=registry)
+    queue = Queue(limits)
+
+    def ready() -> bool:
+        return service.done() and not service.exception()
+
+    metrics = Metrics(ready, queue)
+
+    def check_token(request: Request) -> None:
+        given = request.headers.get("authorization", "")
+        if token and not secrets.compare_digest(given.encode(), f"Bearer {token}".encode()):
+            raise HTTPException(401, "send the server's PURM_TOKEN as `Authorization: Bearer …`")
 
     async def answer(request: Request) -> dict[str, Any]:
-        body = await _read(request)
-        reply = await (await asyncio.wrap_future(service))(body.query, body.prompts)
-        samples.inc(len(body.query))
-        cut.inc(sum(map(any, zip(reply["extra_logs"]["prompt_cut"], reply["extra_logs"]["response_cut"], strict=True))))
+        check_token(request)
+        with queue.ticket() as ticket:
+            body = await _read(request, ticket)
+            reply = await (await asyncio.wrap_future(service))(body)
+        metrics.count(reply)
         return reply
 
     @app.post("/get_reward")
     async def get_reward(request: Request) -> Response:
-        with seconds.time():
+        with metrics.seconds.time():
             try:
                 status, reply = 200, await answer(request)
-            except HTTPException as error:
-                status, reply = error.status_code, {"error": error.detail}
-            except UserError as error:
-                status, reply = 500 if isinstance(error, ScoreError) else 400, {"error": str(error)}
-        requests.labels(status).inc()
-        return Response(json.dumps(reply), status, media_type="application/json")
+            except Exception as error:
+                status, message = _refusal(error)
+                reply = {"error": message}
+        metrics.requests.labels(status).inc()
+        headers = {"Retry-After": "1"} if status == 429 else None
+        return Response(json.dumps(reply), status, headers, media_type="application/json")
 
     @app.get("/health")
     async def health() -> Response:
-        ready = service.done() and not service.exception()
-        return JSONResponse({"status": "ready" if ready else "loading"}, 200 if ready else 503)
+        return JSONResponse({"status": "ready" if ready() else "loading"}, 200 if ready() else 503)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    async def get_metrics(request: Request) -> Response:
+        check_token(request)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 
 
-async def _read(request: Request) -> RewardRequest:
+def _refusal(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    if isinstance(error, UserError | ClientDisconnect) and not isinstance(error, ScoreError):
+        return 400, str(error)
+    log.error(f"a request failed: {first_line(error)}", exc_info=None if isinstance(error, UserError) else error)
+    return 500, first_line(error)
+
+
+async def _read(request: Request, ticket: Ticket) -> RewardRequest:
     data = bytearray()
     async for chunk in request.stream():
+        ticket.add(size=len(chunk))
         data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
     try:
         body = RewardRequest.model_validate_json(data)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = error.errors(include_url=False, include_input=False)[0]
         raise UserError(f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}") from None
-    if len(body.query) > MAX_SAMPLES:
-        raise HTTPException(413, f"a request may hold at most {MAX_SAMPLES:,} samples")
-    require(body.prompts is None or len(body.prompts) == len(body.query), "`prompts` and `query` differ in length")
+    ticket.add(samples=len(body.query))
+    for name, column in (("prompts", body.prompts), ("labels", body.labels)):
+        require(column is None or len(column) == len(body.query), f"`{name}` and `query` differ in length")
     return body

@@ -1,6 +1,7 @@
 """The settings of the HTTP door."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from openrlhf_purm.errors import require
 from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig, ProxyConfig
@@ -12,6 +13,28 @@ class PolicyConfig:
     """The policy, whose tokenizer says how its queries are written. Common chat templates need no such help."""
 
 
+@dataclass(frozen=True)
+class PromptConfig:
+    input_template: str | None = None
+    """OpenRLHF's --data.input_template, if the run has one, so that the reward model reads the prompt without it."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_mib: int = 64
+    """A larger request gets 413."""
+    samples: int = 8192
+    """A request with more samples gets 413."""
+    queued_mib: int = 1024
+    """While the unanswered requests hold this much, another gets 429."""
+    queued_samples: int = 65_536
+    """While this many samples are unanswered, another request gets 429."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.body_mib <= self.queued_mib, "--limit.body_mib must be from 1 to --limit.queued_mib")
+        require(0 < self.samples <= self.queued_samples, "--limit.samples must be from 1 to --limit.queued_samples")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
     """Serves r − λ·u to OpenRLHF's --reward.remote_url, at POST /get_reward."""
@@ -20,12 +43,18 @@ class ServeConfig:
     gold: GoldConfig = field(default_factory=GoldConfig)
     penalty: PenaltyConfig = field(default_factory=PenaltyConfig)
     actor: PolicyConfig = field(default_factory=PolicyConfig)
+    data: PromptConfig = field(default_factory=PromptConfig)
+    limit: Limits = field(default_factory=Limits)
+    rule: str | None = None
+    """A Python file with OpenRLHF's `reward_func(queries, prompts, labels)`, whose reward is added to ours."""
     host: str = "127.0.0.1"
-    """The address to listen on."""
+    """The address to listen on. Any but loopback needs a token in PURM_TOKEN."""
     port: int = 5000
     """The port to listen on."""
     block_size: int = 1024
     """A penalty that follows the run advances after every so many samples. Set it to the samples in one step."""
+    state_file: Path | None = None
+    """Keeps such a penalty's state, so that a restarted server goes on with it."""
 
     def __post_init__(self) -> None:
         require(self.block_size > 0, "--block_size must be positive")

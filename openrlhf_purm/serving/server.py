@@ -1,20 +1,25 @@
 """Opens the port at once, and loads the models behind it."""
 
 import logging
+import os
 import resource
+import signal
 import socket
 from concurrent.futures import Future
+from ipaddress import ip_address
 from threading import Thread
 
 import uvicorn
 
-from openrlhf_purm.errors import UserError
+from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.serving.app import Service, create_app
 from openrlhf_purm.serving.config import ServeConfig
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 8192
+DRAIN_SECONDS = 180
+"""OpenRLHF has given up on a request by then."""
 
 
 def raise_file_limit() -> None:
@@ -25,18 +30,19 @@ def raise_file_limit() -> None:
 
 
 def serve(config: ServeConfig) -> None:
+    """Returns after SIGTERM, once the requests that it holds are answered."""
     raise_file_limit()
-    try:
-        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        raise UserError(f"cannot listen on --host {config.host} --port {config.port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    log.info(f"listening on http://{config.host}:{listener.getsockname()[1]}/get_reward")
-
+    token = os.environ.get("PURM_TOKEN", "").strip() or None
+    listener = _listen(config.host, config.port, token)
     service: Future[Service] = Future()
     service.set_running_or_notify_cancel()  # So that a request that is given up cannot cancel it.
-    server = uvicorn.Server(uvicorn.Config(create_app(service), backlog=BACKLOG, log_level="warning"))
+    app = create_app(service, config.limit, token)
+    server = uvicorn.Server(
+        uvicorn.Config(app, backlog=BACKLOG, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
+    )
+    # uvicorn handles the signal while it runs, and then raises it again.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    log.info(f"listening on http://{config.host}:{listener.getsockname()[1]}/get_reward")
 
     def load() -> None:
         try:
@@ -51,3 +57,17 @@ def serve(config: ServeConfig) -> None:
     server.run([listener])
     if service.done():
         service.result()
+
+
+def _listen(host: str, port: int, token: str | None) -> socket.socket:
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first.
+        require(
+            token or ip_address(address[0]).is_loopback,
+            f"--host {host} lets other machines in, so it needs a token. Set PURM_TOKEN here and for OpenRLHF",
+        )
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise UserError(f"cannot listen on --host {host} --port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,4 +1,4 @@
-"""Answers OpenRLHF's reward requests, whatever carries them."""
+"""Answers OpenRLHF's reward requests."""
 
 import asyncio
 import logging
@@ -6,56 +6,60 @@ import math
 from typing import Any
 
 from openrlhf_purm.data.queries import QueryParser
-from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.errors import ScoreError
 from openrlhf_purm.model.backbone import load_tokenizer
 from openrlhf_purm.model.reward_model import RewardModel
-from openrlhf_purm.model.score import Score
+from openrlhf_purm.plugins import load_attribute
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
-from openrlhf_purm.reward.penalty import Penalty, Reward
+from openrlhf_purm.reward.penalty import Penalty
+from openrlhf_purm.reward.rule import one_number
+from openrlhf_purm.serving.app import RewardRequest
+from openrlhf_purm.serving.blocks import Blocks
 from openrlhf_purm.serving.config import ServeConfig
 
 log = logging.getLogger(__name__)
 
+_LOGGED = ("proxy_reward", "uncertainty", "penalty", "prompt_cut", "response_cut")
+
 
 class RewardService:
     def __init__(self, config: ServeConfig) -> None:
-        self.model = RewardModel.from_pretrained(config.reward.model_name_or_path, runtime=config.reward)
-        self.penalty = Penalty(self.model.calibration, config.penalty)
-        self.proxy = Batcher(self._rewards)
+        self.config = config
+        self.rule = load_attribute(config.rule, "reward_func") if config.rule else None
+        model = RewardModel.from_pretrained(config.reward.model_name_or_path, runtime=config.reward)
+        penalty = Penalty(model.calibration, config.penalty)
+        price = Blocks(penalty, config.block_size, config.state_file) if penalty.follows_run else penalty
+        self.proxy = Batcher(lambda samples: price(model.score(samples)))
         gold = config.gold.model_name_or_path
         self.gold = Batcher(Gold.load(gold, config.gold)) if gold else None
-        tokenizers = [self.model.tokenizer]
+        tokenizers = [model.tokenizer]
         if policy := config.actor.model_name_or_path:
             tokenizers.insert(0, load_tokenizer(policy, trust_remote_code=False))
-        self.parser = QueryParser(tokenizers)
-        self.block_size = config.block_size
-        self.block: list[Score] = []
-        blocks = f", advancing every {self.block_size:,} samples" if self.penalty.follows_run else ""
-        log.info(f"ready: method {self.model.config.method}, {self.penalty}{blocks}")
+        self.parser = QueryParser(tokenizers, config.data.input_template)
+        blocks = f", advancing every {config.block_size:,} samples" if penalty.follows_run else ""
+        log.info(f"ready: method {model.config.method}, {penalty}{blocks}")
 
-    async def __call__(self, queries: list[str], prompts: list[str] | None) -> dict[str, Any]:
-        samples = [self.parser.from_query(query, prompts[i] if prompts else None) for i, query in enumerate(queries)]
+    async def __call__(self, request: RewardRequest) -> dict[str, Any]:
+        nothing: list[Any] = [None] * len(request.query)
+        rows = list(zip(request.query, request.prompts or nothing, request.labels or nothing, strict=True))
+        samples = [self.parser.from_query(query, prompt) for query, prompt, _ in rows]
+        rules = await asyncio.to_thread(lambda: [self._rule(*row) for row in rows]) if self.rule else nothing
         gold = asyncio.create_task(self.gold(samples)) if self.gold else None
         rewards = await self.proxy(samples)
-        names = ("proxy_reward", "uncertainty", "penalty", "prompt_cut", "response_cut")
-        logs = {name: [float(getattr(reward, name)) for reward in rewards] for name in names}
+
+        logs = {name: [float(getattr(reward, name)) for reward in rewards] for name in _LOGGED}
         if gold:  # OpenRLHF crashes on a missing key, so a gap in gold is NaN.
             logs["gold_reward"] = [math.nan if value is None else value for value in await gold]
-        values = [reward.reward for reward in rewards]
-        return {"rewards": values, "scores": values, "extra_logs": logs}
+        if self.rule:
+            logs["rule_reward"] = rules
+        totals = [self.config.reward.total(reward.reward, rule) for reward, rule in zip(rewards, rules, strict=True)]
+        return {"rewards": totals, "scores": rules if self.rule else totals, "extra_logs": logs}
 
-    def _rewards(self, samples: list[Sample]) -> list[Reward]:
-        scores = self.model.score(samples)
-        if not self.penalty.follows_run:
-            return self.penalty(scores)
-        # HTTP carries no step, so every sample of a block is measured against the blocks before it.
-        rewards: list[Reward] = []
-        while scores:
-            room = self.block_size - len(self.block)
-            rewards += self.penalty(scores[:room])
-            self.block, scores = self.block + scores[:room], scores[room:]
-            if len(self.block) == self.block_size:
-                self.penalty.observe(self.block)
-                self.block = []
-        return rewards
+    def _rule(self, query: str, prompt: str | None, label: Any) -> float:
+        """One sample at a time, as OpenRLHF calls it."""
+        assert self.rule
+        reply = self.rule([query], [prompt], [label])
+        if not math.isfinite(reward := one_number(reply.get("rewards"))):
+            raise ScoreError(f"--rule gave {reply!r:.60} for {query[-60:]!r}")
+        return reward

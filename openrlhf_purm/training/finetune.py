@@ -1,6 +1,5 @@
 """Trains backbone and head together with transformers' Trainer, alone or under DeepSpeed."""
 
-import contextlib
 import logging
 import os
 from pathlib import Path
@@ -12,13 +11,13 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback, TrainerCallback
 
 from openrlhf_purm.data.rendering import shared_length
-from openrlhf_purm.errors import require
+from openrlhf_purm.errors import PAUSE_FILE, Paused, require
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.training import launch
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.objective import Objective, Rows
-from openrlhf_purm.training.resume import SAVED, latest_state
+from openrlhf_purm.training.resume import SAVED, latest_state, tidy
 
 log = logging.getLogger(__name__)
 
@@ -80,24 +79,40 @@ class Reporter(TrainerCallback):
             Path(args.output_dir, f"checkpoint-{state.global_step}", SAVED).touch()
 
 
+class Pauser(TrainerCallback):
+    """Saves and stops at the end of the step in which a file appears."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.paused = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step < state.max_steps and any(launch.gather(self.file.exists())):
+            self.paused = control.should_save = control.should_training_stop = True
+
+
 def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) -> dict[str, Tensor] | None:
     """Trains `model` in place. Under DeepSpeed, which owns the weights from then on, rank 0 gets them back whole."""
     for backbone in model.backbones if config.model.gradient_checkpointing_enable else ():
         backbone.gradient_checkpointing_enable({"use_reentrant": config.model.gradient_checkpointing_reentrant})
         backbone.enable_input_require_grads()
+    pauser = Pauser(config.ckpt.output_dir / PAUSE_FILE)
     trainer = PairTrainer(
         Objective(model, config.model.model_name_or_path),
         _arguments(config, model.device),
         data_collator=_collate,
         train_dataset=data,
         eval_dataset=held_out,
-        callbacks=[Reporter()],
+        callbacks=[Reporter(), pauser],
     )
     trainer.micro_batch_size = config.train.micro_batch_size
     trainer.remove_callback(PrinterCallback)
     trainer.train(resume_from_checkpoint=latest_state(config.ckpt))
-    with contextlib.suppress(OSError):  # The Trainer makes this folder even when it saves nothing there.
-        config.ckpt.states.rmdir()
+    if pauser.paused:
+        launch.barrier()  # The launcher kills every rank once one has exited.
+        raise Paused(trainer.state.global_step)
+    if launch.is_main_rank():
+        tidy(config.ckpt)
     if not trainer.is_deepspeed_enabled:
         return None
     log.info(

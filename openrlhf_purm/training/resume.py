@@ -3,10 +3,11 @@
 import json
 import shutil
 
-from openrlhf_purm.errors import require
+from openrlhf_purm.errors import PAUSE_FILE, require
 from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.training.config import CheckpointConfig, TrainConfig
 
+_RECORD = "settings.json"
 SAVED = "saved"
 """A file that appears in a state once every rank has finished writing it."""
 
@@ -14,7 +15,7 @@ SAVED = "saved"
 def claim_output(config: TrainConfig) -> bool:
     """Whether to resume. Another run's model or states are refused, unless the user gave them up."""
     ckpt, settings = config.ckpt, _settings(config)
-    record = ckpt.states / "settings.json"
+    record = ckpt.states / _RECORD
     earlier = json.loads(record.read_bytes()) if record.exists() else {}
     states = [*ckpt.states.glob("checkpoint-*"), *ckpt.states.glob("teacher/checkpoint-*")]
     resume = bool(ckpt.load_enable and states and earlier == settings)
@@ -27,10 +28,17 @@ def claim_output(config: TrainConfig) -> bool:
     check_output(ckpt.output_dir, ckpt.overwrite or resume)
     for state in [] if resume else states:
         shutil.rmtree(state)
-    if ckpt.save_steps > 0:
+    (ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
+    if not config.rm.freeze_backbone:  # Even with no --ckpt.save_steps, a pause leaves a state.
         ckpt.states.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(settings))
     return resume
+
+
+def tidy(config: CheckpointConfig) -> None:
+    """Removes the folder for states if a finished training saved none."""
+    if [path.name for path in config.states.iterdir()] == [_RECORD]:
+        shutil.rmtree(config.states)
 
 
 def latest_state(config: CheckpointConfig) -> str | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from openrlhf_purm.data.rendering import Tokens
+from openrlhf_purm.data.sample import Pair, Sample
+from openrlhf_purm.data.tokenized import chunks, tokenized
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
 
@@ -74,6 +77,19 @@ def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> 
         torch.tensor(pairs).view(-1, 2),
         {name: torch.tensor(data[name][:]) for name in ("target", "margin", "group", "augmented")},
     )
+
+
+def states_and_samples(model: RewardModel, pairs: Sequence[Pair]) -> tuple[PairStates, list[Sample]]:
+    """The states of some pairs, and the sample in each of their rows."""
+    sides = model.render([side for pair in pairs for side in (pair.chosen, pair.rejected)])
+    kept = [
+        pair for pair, (one, other) in zip(pairs, chunks(sides, 2), strict=True) if one.windows[0] != other.windows[0]
+    ]
+    with tokenized(kept, model.render) as data:
+        states = compute_states(model, data)
+    samples = (side for pair in kept for side in (pair.chosen, pair.rejected))
+    by_row = dict(zip(states.pairs.flatten().tolist(), samples, strict=True))
+    return states, [by_row[row] for row in range(len(states.states))]
 
 
 def _fingerprint(model: RewardModel) -> str:

@@ -42,3 +42,10 @@ class Drift(Uncertainty):
 
     def _centred(self, prediction: Prediction) -> Tensor:
         return prediction.features - self.state.get("centre", self.calibration.centre)
+
+
+def distance(calibration: Calibration, prediction: Prediction) -> float:
+    """√(mᵀΣ⁻¹m) for the mean m of these samples. Leaving out each sample's product with itself removes the noise."""
+    z = (prediction.features - calibration.centre) @ calibration.covariance_root.T
+    squared = (z.sum(0).square().sum() - z.square().sum()) / max(1, len(z) * (len(z) - 1))
+    return float(squared.clamp(min=0).sqrt())

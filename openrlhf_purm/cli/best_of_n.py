@@ -1,0 +1,98 @@
+"""`purm best-of-n`."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal
+
+from tyro.conf import Positional
+
+from openrlhf_purm.cli.flags import parse
+from openrlhf_purm.cli.table import table
+from openrlhf_purm.data.candidates import read_candidates
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.reward.config import GoldConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stateless:
+    uncertainty: Literal["posterior", "overlap", "std"] = "posterior"
+    """u, in r − λ·u."""
+    weight: float | None = None
+    """λ when reranking: by default the uncertainty's own."""
+
+
+@dataclass(frozen=True)
+class Flags:
+    """With a gold model, shows its score of the best of n responses for each λ. Without one, reranks the responses."""
+
+    rm: Positional[str]
+    """The reward model."""
+    file: Positional[str]
+    """Rows with `prompt` and `response` or a list of `responses`; a run's samples.jsonl; or preference pairs."""
+    weights: tuple[float, ...] = ()
+    """The values of λ to try: by default from a quarter to eight times the uncertainty's own."""
+    max_n: int | None = None
+    """The largest n. Prompts with fewer responses are left out. By default it is the median number."""
+    json: bool = False
+    """Print the sweep as JSON instead of a table."""
+    split: str = "train"
+    """The split of a hub data set."""
+    penalty: Stateless = field(default_factory=Stateless)
+    gold: GoldConfig = field(default_factory=GoldConfig)
+    reward: RuntimeConfig = field(default_factory=RuntimeConfig)
+
+
+def main(argv: list[str]) -> Iterator[object]:
+    flags = parse(Flags, "best-of-n", argv)
+    gold = flags.gold.model_name_or_path
+    require(gold or not flags.weights, "a sweep of --weights needs --gold.model_name_or_path")
+    groups = read_candidates(flags.file, flags.split)
+
+    from openrlhf_purm.data.tokenized import chunks
+    from openrlhf_purm.evaluation.best_of_n import sweep
+    from openrlhf_purm.model.reward_model import RewardModel
+    from openrlhf_purm.progress import progress
+    from openrlhf_purm.reward.core import PenalizedReward
+    from openrlhf_purm.reward.gold import Gold
+
+    model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
+    core = PenalizedReward(model, gold and Gold.load(gold, flags.gold), **vars(flags.penalty))
+    log.info(f"{core}, on {len(groups):,} prompts")
+    rewards = []
+    with progress("Scoring", sum(map(len, groups))) as advance:
+        for chunk in chunks((sample for group in groups for sample in group), 512):
+            rewards += core(chunk)
+            advance(len(chunk))
+    remaining = iter(rewards)
+    scored = [list(islice(remaining, len(group))) for group in groups]
+    if gold:
+        weights = flags.weights or [core.penalty.uncertainty.default_weight * 2.0**power for power in range(-2, 4)]
+        result = sweep(scored, weights, flags.max_n)
+        yield json.dumps(result, indent=2) if flags.json else _table(result)
+        return
+    for group, found in zip(groups, scored, strict=True):
+        ranked = sorted(zip(group, found, strict=True), key=lambda both: -both[1].reward)
+        candidates = [
+            {
+                "response": sample.response,
+                "mean": one.proxy_reward,
+                "uncertainty": one.uncertainty,
+                "reward": one.reward,
+            }
+            for sample, one in ranked
+        ]
+        yield json.dumps({"prompt": group[0].plain_prompt, "ranked": candidates}, ensure_ascii=False)
+
+
+def _table(result: dict[str, Any]) -> str:
+    rows = [["n", *result["n"], "last, against λ = 0"], ["KL", *result["kl"], ""]]
+    rows += [[f"λ = {one['weight']:g}", *one["gold"], one["gain"]] for one in result["weights"]]
+    return (
+        f"Gold of the best of n, over {result['prompts']:,} prompts\n{table(rows)}\nBest: λ = {result['best_weight']:g}"
+    )

@@ -1,0 +1,109 @@
+"""`purm factors`."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from openrlhf_purm.cli.flags import parse
+from openrlhf_purm.cli.table import table
+from openrlhf_purm.data.config import Columns
+from openrlhf_purm.data.dialects import make_sample
+from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.config import RuntimeConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Shows a BNRM model's factors, splits a reward by factor, or saves the model with some factors changed."""
+
+    rm: Positional[str]
+    """A BNRM reward model."""
+    pairs: Positional[str | None] = None
+    """Pairs like those that it was trained on, to measure the factors on and to recalibrate with."""
+    max_pairs: int = 20_000
+    """The most pairs to read."""
+    top: int = 15
+    """Factors in the table."""
+    json: bool = False
+    """Print every factor as JSON instead."""
+    prompt: str = ""
+    """The prompt of --response."""
+    response: str | None = None
+    """Split this response's reward by factor."""
+    off: tuple[int, ...] = ()
+    """Factors to switch off."""
+    off_length: float | None = None
+    """Switch off each factor whose correlation with length, up or down, is above this."""
+    scale: dict[int, float] = field(default_factory=dict)
+    """Factors, each followed by what to multiply its weight by."""
+    prune: bool = False
+    """Remove the factors that have no weight."""
+    out: Path | None = None
+    """Where the changed and recalibrated model goes."""
+    overwrite: bool = False
+    """Replace a reward model there."""
+    data: Columns = field(default_factory=Columns)
+    reward: RuntimeConfig = field(default_factory=RuntimeConfig)
+
+
+def main(argv: list[str]) -> Iterator[object]:
+    flags = parse(Flags, "factors", argv)
+    edits = bool(flags.off or flags.scale or flags.prune or flags.off_length is not None)
+    require(edits == bool(flags.out), "--out goes with --off, --off_length, --scale or --prune")
+    require(flags.pairs or not edits, "a changed model must be recalibrated: name a file of pairs after it")
+    pairs = list(islice(read_pairs(flags.pairs, flags.data), flags.max_pairs)) if flags.pairs else []
+
+    from openrlhf_purm.evaluation.factors import Factors, length_correlations
+    from openrlhf_purm.model.checkpoint import check_output
+    from openrlhf_purm.model.reward_model import RewardModel
+    from openrlhf_purm.training.calibrate import fit_calibration
+    from openrlhf_purm.training.states import states_and_samples
+
+    if flags.out:
+        check_output(flags.out, flags.overwrite, "--overwrite")
+    model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
+    factors = Factors(model)
+    factors.reweigh(flags.scale | dict.fromkeys(flags.off, 0))
+    states, samples = states_and_samples(model, pairs) if pairs else (None, [])
+    if flags.out and states:
+        if flags.off_length is not None:
+            tied = length_correlations(samples, model.predict(states.states).features).abs() > flags.off_length
+            log.info(f"switching off {int((tied & (factors.weights > 0)).sum())} factors that follow length")
+            factors.reweigh(dict.fromkeys(tied.nonzero()[:, 0].tolist(), 0))
+        if flags.prune:
+            factors.prune()
+        fit_calibration(model, states)
+        model.save_pretrained(flags.out, overwrite=True)
+        log.info(f"saved {flags.out}")
+
+    if flags.response is not None:
+        split = factors.explain(make_sample(flags.prompt, flags.response))
+        yield json.dumps(split, indent=2) if flags.json else _split_table(split, flags.top)
+    else:
+        found = factors.describe(samples, model.predict(states.states).features if states else None)
+        yield json.dumps(found, indent=2, ensure_ascii=False) if flags.json else _factor_table(found, flags.top)
+
+
+def _split_table(split: dict[str, Any], top: int) -> str:
+    rows = [["factor", "part"], *([str(one["factor"]), one["part"]] for one in split["parts"][:top])]
+    return table([*rows, ["others", sum((one["part"] for one in split["parts"][top:]), 0.0)], ["mean", split["mean"]]])
+
+
+def _factor_table(found: dict[str, Any], top: int) -> str:
+    title = f"{found['alive']:,} of {found['factors']:,} factors have a weight"
+    rows = [dict(row, factor=str(row["factor"]), weight=f"{row['weight']:.3g}") for row in found["each"][: max(1, top)]]
+    if "used" in found:
+        title += f", {found['used']:,} of them are ever on, and {found['main']:,} carry 90% of the reward's variance"
+        title += f". Of their θ, {found['sparsity']:.0%} is zero"
+        for row in rows:
+            row["top example"] = repr(row.pop("examples")[0][:60])
+    return f"{title}\n{table([list(rows[0]), *(list(row.values()) for row in rows)])}"

@@ -1,0 +1,84 @@
+import os
+import shlex
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
+
+from openrlhf_purm.reward.run_log import RunLog
+from tests.helpers import PURM
+
+PROMPTS, SAMPLES = 4, 2
+SMALL = (
+    f"--rollout.batch_size {PROMPTS} --rollout.n_samples_per_prompt {SAMPLES} --rollout.micro_batch_size 4 "
+    "--data.max_len 64 --rollout.max_new_tokens 6 --train.batch_size 8 --train.micro_batch_size 4 "
+    "--actor.adam.lr 1e-3 --actor.lr_scheduler constant"
+)
+
+
+class Watched:
+    """A running command, and every process that it has been seen to start."""
+
+    def __init__(self, line, log, program=(PURM,), **environment):
+        self.log = log
+        with log.open("w") as file:
+            environment = os.environ | environment
+            self.process = subprocess.Popen(
+                [*program, *shlex.split(line)],
+                stdout=subprocess.PIPE,
+                stderr=file,
+                text=True,
+                env=environment,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores Ctrl-C.
+            )
+        self.seen = set()
+
+    def until(self, condition=lambda: False):
+        deadline = time.monotonic() + 600
+        while self.process.poll() is None and not condition():
+            with suppress(psutil.NoSuchProcess):
+                self.seen |= set(psutil.Process(self.process.pid).children(recursive=True))
+            if time.monotonic() > deadline:
+                self.process.terminate()
+                pytest.fail(self.log.read_text()[-3000:])
+            time.sleep(0.2)
+        return self
+
+    def succeeded(self):
+        assert self.until().process.returncode == 0, self.log.read_text()[-5000:]
+        return self
+
+    def titled(self, title):
+        return [p for p in psutil.Process(self.process.pid).children(recursive=True) if title in " ".join(p.cmdline())]
+
+    def survivors(self):
+        assert len(self.seen) > 5
+        return [process for process in self.seen if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+
+
+def scalars(out):
+    (events,) = (out / "tensorboard").iterdir()
+    accumulator = EventAccumulator(str(events)).Reload()
+    return {tag: [event.value for event in accumulator.Scalars(tag)] for tag in accumulator.Tags()["scalars"]}
+
+
+def checksum(folder):
+    return sum(
+        float(p.detach().double().abs().sum()) for p in AutoModelForCausalLM.from_pretrained(folder).parameters()
+    )
+
+
+def assert_replays(core, out):
+    """The Python interface, fed the logged steps, gives the logged figures."""
+    for _, lines in RunLog(out).samples.steps():
+        rewards = core([line["prompt"] for line in lines], [line["response"] for line in lines], step=True)
+        for name in ("proxy_reward", "uncertainty", "penalty"):
+            assert [line[name] for line in lines] == pytest.approx(
+                [getattr(r, name) for r in rewards], abs=2e-3, rel=1e-3
+            )

@@ -1,0 +1,123 @@
+"""What `purm ppo` refuses or corrects before it starts anything. Dry runs, in this process."""
+
+import json
+import os
+import shlex
+import socket
+import sys
+
+import pytest
+
+from openrlhf_purm.cli.flags import parse_known
+from openrlhf_purm.errors import UserError
+from openrlhf_purm.ppo.checkpoints import Best
+from openrlhf_purm.ppo.cluster import Cluster, check_version
+from openrlhf_purm.ppo.config import PPOConfig
+from openrlhf_purm.ppo.placement import Node, shortage
+from tests.helpers import call
+
+
+@pytest.fixture(autouse=True)
+def untouched(monkeypatch):
+    """Preparing for Ray changes the environment and the path."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def read(base, tmp_path):
+    Cluster.prepare(None)
+    from openrlhf_purm.ppo.arguments import read_arguments
+
+    def read(flags):
+        config, rest = parse_known(PPOConfig, "ppo", shlex.split(f"{base} --ckpt.output_dir {tmp_path} {flags}")[1:])
+        return config, read_arguments(config, rest, cuda=False)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--actor.lr 1", "--actor.lr"),
+        ("--data.input_key question", "Set --data.input_key to one of: input, label"),
+        ("--reward.stop_properly_penalty_coef 0.5", "a cut-off answer"),
+        ("--algo.dynamic_filtering_enable", "Set --algo.dynamic_filtering_range"),
+        ("--ds.lora.rank 8 --ds.load_in_4bit", "LoRA policy"),
+        ("--train.colocate_all --reward.gpus_per_worker 0.5", "leaves 0.4 of each GPU"),
+        ("--train.colocate_all --vllm.num_engines 2", "must be 1"),
+        ("--train.colocate_all --critic.num_gpus_per_node 2", "must equal --actor's"),
+        ("--reward.node_label role=reward", "needs a cluster"),
+        ("--ds.packing_samples", "there is no GPU here"),
+        ("--algo.advantage.estimator rloo --rollout.n_samples_per_prompt 1", "requires n_samples_per_prompt > 1"),
+        ("--actor.model_name_or_path {coded}", "--actor.trust_remote_code"),
+        ("--gold.model_name_or_path {coded}", "has no reward head"),
+        ("--critic.model_name_or_path {other}", "reads the policy's token ids"),
+        ("--critic.model_name_or_path {purm}", "as a critic"),
+        ("--reward.remote_url http://me:s3cret@127.0.0.1:{closed}/get_reward", "holds a secret"),
+        ("--reward.remote_url http://127.0.0.1:{closed}/get_reward", "Start that server first"),
+        ("--reward.remote_url a.py --train.agent_func_path b.py", "OpenRLHF ignores --reward.remote_url"),
+        ("--ckpt.load_enable --ckpt.disable_ds", "leave out --ckpt.disable_ds"),
+    ],
+)
+def test_refusals(flags, cause, base, purm, plain_backbone, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "auto_map": {"AutoModel": "a.B"}}))
+    with socket.socket() as unheard, pytest.raises(UserError) as refusal:
+        unheard.bind(("127.0.0.1", 0))
+        flags = flags.format(coded=tmp_path, purm=purm, other=plain_backbone, closed=unheard.getsockname()[1])
+        call(f"{base} --ckpt.output_dir {tmp_path / 'out'} --dry-run {flags}")
+    assert cause in str(refusal.value) and "s3cret" not in str(refusal.value)
+
+
+def test_a_dry_run_gives_the_plan_and_changes_nothing(base, bt, tmp_path):
+    flags = f"--gold.model_name_or_path {bt} --gold.gpus_per_worker 0.6 --gold.num_workers 3 --reward.gpus_per_worker 2"
+    (plan,) = map(json.loads, call(f"{base} --ckpt.output_dir {tmp_path / 'out'} {flags} --dry-run"))
+    assert plan["gpus"] == {"policy": 1, "critic": 1, "engines": 1, "reward and gold": 5}
+    assert not (tmp_path / "out").exists()
+
+
+def test_settings_that_are_chosen_for_the_user(read):
+    config, args = read(
+        "--reward.normalize_enable --ckpt.max_num 1 --logger.wandb.key s3cret --reward.gpus_per_worker 2"
+    )
+    assert args.reward.clip_range[1] == float("inf") and not args.reward.normalize_enable and args.ckpt.max_num == 2
+    assert args.logger.wandb.key == "s3cret" and "s3cret" not in str(args)
+    assert config.reward.device == "sharded"
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes", "cause"),
+    [
+        ("", [(4, 4, {})], None),
+        ("", [(3, 8, {})], "needs 4 GPUs (policy 1, critic 1, engines 1, reward and gold 1), and there are 3"),
+        ("", [(4, 3, {})], "needs 4 CPUs"),
+        ("--reward.gpus_per_worker 4", [(3, 8, {})] * 3, "no room for 1 reward workers of 4 GPUs"),
+        ("--reward.node_label a=b", [(8, 8, {"a": "c"})], "nodes labelled a=b"),
+        ("--reward.node_label a=b --train.colocate_all", [(1, 8, {}), (1, 0, {"a": "b"})], None),
+    ],
+)
+def test_whether_a_run_fits(read, flags, nodes, cause):
+    problem = shortage(*read(flags), [Node(*node) for node in nodes])
+    assert cause in problem if cause else problem is None
+
+
+def test_another_openrlhf_is_refused():
+    with pytest.raises(UserError, match=r"pip install openrlhf==0\.11\.2"):
+        check_version("0.11.1")
+
+
+def test_the_best_policy_is_replaced_only_by_a_better_and_whole_one(tmp_path):
+    def save(folder):
+        folder.mkdir()
+
+    Best(tmp_path).offer(1, "gold", 2.0, save)
+    Best(tmp_path).offer(2, "gold", 1.0, save)
+    with pytest.raises(ZeroDivisionError):
+        Best(tmp_path).offer(3, "gold", 3.0, lambda folder: (save(folder), 1 / 0))
+    assert json.loads((tmp_path / "best/best.json").read_text())["step"] == 1
+    Best(tmp_path).offer(4, "gold", 3.0, save)
+    assert json.loads((tmp_path / "best/best.json").read_text())["step"] == 4
+    assert [path.name for path in tmp_path.iterdir()] == ["best"]
