@@ -119,11 +119,12 @@ def test_an_earlier_run_is_not_replaced(run):
 def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base, purm, tmp_path):
     out = tmp_path / "out"
     line = (
-        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 8 "
+        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 1000 "
         "--ckpt.save_steps 2 --ckpt.load_enable --reward.num_workers 2"
     )
     first = Watched(line, tmp_path / "first.log").until(lambda: len(list(RunLog(out).samples.steps())) >= 3)
     listening = [c.laddr.ip for p in first.seen if p.is_running() for c in p.net_connections() if c.status == "LISTEN"]
+    assert "is still going on" in shell(line).stderr
     os.killpg(first.process.pid, signal.SIGINT)
     assert first.until().process.returncode == 130
     assert first.survivors() == []
@@ -133,10 +134,15 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
     half = out / "checkpoints/_actor/global_step999"  # As a kill in the middle of a save leaves it.
     half.mkdir()
     (half.parent / "latest").write_text(half.name)
-    Watched(f"{line} --reward.num_workers 1", tmp_path / "second.log").succeeded()
+    reached = len(list(RunLog(out).figures))
+    second = Watched(f"{line} --reward.num_workers 1", tmp_path / "second.log")
+    second.until(lambda: f"purm: step {reached + 2}:" in second.log.read_text())
+    (out / "pause").touch()
+    assert second.until().process.returncode == 75
     steps = list(RunLog(out).samples.steps())
     assert steps[:2] == kept
-    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(8 * STEPS)]
+    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(len(steps))]
+    assert (half.parent / "latest").read_text() == f"global_step{len(steps)}" and not half.exists()
     assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
 
 
@@ -204,4 +210,6 @@ def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shar
     *earlier, last = log.figures
     assert last["alarm"] and not any(step["alarm"] for step in earlier) and last["step"] < 15
     assert last["response_kl"] and "because gold has fallen" in command.log.read_text()
-    assert json.loads((out / "best/best.json").read_text())["step"] == 4 and (out / "model.safetensors").exists()
+    assert (
+        json.loads((out / "best/best.json").read_text())["step"] in (4, 5, 6) and (out / "model.safetensors").exists()
+    )

@@ -16,6 +16,8 @@ from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import Node, shortage
 from tests.helpers import call
 
+GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
+
 
 @pytest.fixture(autouse=True)
 def untouched(monkeypatch):
@@ -50,6 +52,8 @@ def read(base, tmp_path):
         ("--train.colocate_all --reward.gpus_per_worker 0.5", "leaves 0.4 of each GPU"),
         ("--train.colocate_all --vllm.num_engines 2", "must be 1"),
         ("--train.colocate_all --critic.num_gpus_per_node 2", "must equal --actor's"),
+        ("--actor.num_gpus_per_node 3 --rollout.micro_batch_size 1", "must be a multiple of 6"),
+        ("--ckpt.path {coded}", "holds the checkpoints of /another/run"),
         ("--reward.node_label role=reward", "needs a cluster"),
         ("--ds.packing_samples", "there is no GPU here"),
         ("--algo.advantage.estimator rloo --rollout.n_samples_per_prompt 1", "requires n_samples_per_prompt > 1"),
@@ -65,6 +69,7 @@ def read(base, tmp_path):
 )
 def test_refusals(flags, cause, base, purm, plain_backbone, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "auto_map": {"AutoModel": "a.B"}}))
+    (tmp_path / "owner").write_text("/another/run")
     with socket.socket() as unheard, pytest.raises(UserError) as refusal:
         unheard.bind(("127.0.0.1", 0))
         flags = flags.format(coded=tmp_path, purm=purm, other=plain_backbone, closed=unheard.getsockname()[1])
@@ -96,6 +101,7 @@ def test_settings_that_are_chosen_for_the_user(read):
         ("", [(4, 3, {})], "needs 4 CPUs"),
         ("--reward.gpus_per_worker 4", [(3, 8, {})] * 3, "no room for 1 reward workers of 4 GPUs"),
         ("--reward.node_label a=b", [(8, 8, {"a": "c"})], "nodes labelled a=b"),
+        (f"{GOLD_BESIDE} --reward.node_label a=b", [(8, 8, {}), (1, 0, {"a": "b"})], "no room for 1 gold workers"),
         ("--reward.node_label a=b --train.colocate_all", [(1, 8, {}), (1, 0, {"a": "b"})], None),
     ],
 )

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,3 +166,9 @@ def test_a_token_a_full_queue_a_drain_and_a_server_that_is_gone(purm, tmp_path, 
         assert client.process.wait(30) == 0 and token not in client.process.stderr.read()
         with pytest.raises(RewardServiceError, match="Connection refused"):
             call("fine")
+
+
+def test_a_model_that_hangs_ends_its_process():
+    program = "import time; from openrlhf_purm.reward.watchdog import watchdog; watchdog(0.1)(time.sleep)(60)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 1 and "Timeout" in done.stderr

@@ -6,11 +6,12 @@ from statistics import fmean, stdev
 import pytest
 import torch
 
-from openrlhf_purm import PenalizedReward, RewardModel
+from openrlhf_purm import PenalizedReward, RewardModel, Sample
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.reward.batcher import Batcher
+from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.uncertainty.calibration import Calibration
 from openrlhf_purm.uncertainty.drift import Drift, distance
 from openrlhf_purm.uncertainty.overlap import Overlap, bhattacharyya
@@ -165,3 +166,9 @@ def test_the_distance_of_a_noisy_mean(purm):
     white[:, 0] += 3
     features = calibration.centre + white @ calibration.covariance_root.inverse().T
     assert distance(calibration, Prediction(white[:, 0], features)) == pytest.approx(3, abs=0.15)
+
+
+def test_one_bad_sample_leaves_one_gap_in_gold():
+    samples = [Sample((), str(number)) for number in range(512)]
+    found = Gold(lambda samples: [1 / (int(sample.response) - 300) for sample in samples])(samples)
+    assert [index for index, value in enumerate(found) if value is None] == [300] and found[301] == 1

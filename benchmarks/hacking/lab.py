@@ -18,6 +18,7 @@ from statistics import fmean, stdev
 from filelock import FileLock, Timeout
 
 from benchmarks.hacking.arms import ARMS, Recipe
+from benchmarks.hacking.tables import SCREENING_SEED
 from benchmarks.hacking.tasks import TASKS
 from openrlhf_purm import RewardModel, Sample, ppo
 from openrlhf_purm.cli import train_rm
@@ -28,7 +29,6 @@ from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
 from openrlhf_purm.reward.run_log import RunLog, means
 
 PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, EVALUATE_EVERY = 8, 4, 4
-SCREENING_SEED = 0
 
 
 @dataclass(frozen=True)

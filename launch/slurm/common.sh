@@ -17,7 +17,7 @@ step=(srun --overlap --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1)
 on_head=("${step[@]}" --nodes=1 --ntasks=1 --nodelist="${nodes[0]}" "${container[@]}")
 
 closing=
-trap 'closing=1' USR1
+trap 'closing=$SECONDS' USR1 # The templates ask for it 900 seconds before the time limit.
 trap 'stop_steps' EXIT
 
 # Ends what this job started. `ray stop` would also end other jobs' clusters.
@@ -46,6 +46,7 @@ until_time_limit() {
   local training=$! status=0
   while kill -0 $training 2>/dev/null; do
     [[ -z $closing || ! -d $OUT ]] || touch "$OUT/pause"
+    [[ -z $closing ]] || ((SECONDS < closing + 780)) || kill $training # Slurm would not requeue a job that times out.
     sleep 1
   done
   wait $training || status=$?

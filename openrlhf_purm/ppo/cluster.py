@@ -100,6 +100,11 @@ class Cluster:
         alive = (node for node in ray.nodes() if node["Alive"])
         return [Node(n["Resources"].get("GPU", 0), n["Resources"].get("CPU", 0), n["Labels"]) for n in alive]
 
+    def free_gpus(self) -> float:
+        import ray
+
+        return ray.available_resources().get("GPU", 0)
+
     @contextmanager
     def connected(self, config: PPOConfig, gpus: int) -> Iterator[None]:
         """Whatever ends the block, every process that it started has ended too."""

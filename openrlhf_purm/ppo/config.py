@@ -13,7 +13,7 @@ class Workers(GoldConfig):
     num_workers: int = 1
     """Copies of the model."""
     gpus_per_worker: float | None = None
-    """By default 1, or 0.1 of a shared GPU under --train.colocate_all. Above 1, the model is sharded over them."""
+    """By default 1, or 0.1 under --train.colocate_all. 0 is the CPU, and more than 1 shards the model."""
     node_label: str | None = None
     """KEY=VALUE. The workers go on the nodes that `ray start --labels` gave this label."""
     timeout: float = 900
@@ -24,8 +24,8 @@ class Workers(GoldConfig):
         share = self.share(colocated=False)
         require(0 <= share <= 1 or (share > 1 and share % 1 == 0), "gpus_per_worker is a share of 1, or a whole number")
         require(self.node_label is None or "=" in self.node_label, "node_label must be KEY=VALUE")
-        if share > 1 and self.device == "auto":
-            object.__setattr__(self, "device", SHARDED)
+        if self.device == "auto" and not 0 < share <= 1:
+            object.__setattr__(self, "device", SHARDED if share else "cpu")
 
     @property
     def count(self) -> int:
@@ -51,7 +51,7 @@ class Workers(GoldConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class RewardWorkers(ProxyConfig, Workers):
-    restart_seconds: float = 40
+    restart_seconds: float = 35
     """How long to wait for a dead worker's process to come back, when no other is alive."""
 
 

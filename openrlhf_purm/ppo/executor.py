@@ -13,8 +13,8 @@ from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.model.score import Score
 from openrlhf_purm.plugins import load_attribute
+from openrlhf_purm.ppo.calls import Proxy
 from openrlhf_purm.ppo.door import Door, Scored
-from openrlhf_purm.ppo.workers import Proxy
 from openrlhf_purm.reward.rule import finite_logs, one_number
 
 

@@ -11,8 +11,8 @@ from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import read_calibration
 from openrlhf_purm.model.score import as_prediction
+from openrlhf_purm.ppo.calls import GoldCalls
 from openrlhf_purm.ppo.door import Door, Scored
-from openrlhf_purm.ppo.workers import GoldCalls
 from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
 from openrlhf_purm.reward.penalty import Penalty
 from openrlhf_purm.reward.run_log import LOGGED, Line, RunLog, means
@@ -29,6 +29,8 @@ class Ledger:
         self.penalty = Penalty(read_calibration(self.config.reward.model_name_or_path), self.config.penalty)
         self.log = RunLog(self.config.ckpt.output_dir)
         self.history: defaultdict[str, list[float]] = defaultdict(list)
+        self.evaluated = 0
+        """The step of the last evaluation."""
         self.alarm: str | None = None
         require(self.log.run.exists(), "--ckpt.output_dir must be on a disk that every node shares")
 
@@ -37,6 +39,7 @@ class Ledger:
         for figures in self.log.figures:
             self._remember(figures)
         for _, lines in self.log.evaluations.steps():
+            self.evaluated = lines[0]["step"]
             self._remember(_evaluation_figures(lines))
 
     def price(self, step: int, scored: Sequence[Scored], observe: bool) -> list[Line]:
@@ -83,6 +86,7 @@ class Ledger:
         lines = self.price(step, scored, observe=False)
         _add_gold(scored, lines, self.ask_gold(scored, per_prompt, fraction=1))
         self.log.evaluations.append(lines)
+        self.evaluated = step
         figures = _evaluation_figures(lines)
         log.info(f"step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
         self._watch(step, figures)

@@ -50,11 +50,14 @@ class PenaltyMixin:
         self.config = self.ledger.config
         self.best = Best(self.config.ckpt.output_dir)
         self.paused = False
+        self.step = 0
+        """Updates so far. In an asynchronous run, that is more than the evaluated policy had."""
 
     def init_checkpoint_states(self) -> dict[str, Any]:
         states = super().init_checkpoint_states()  # type: ignore[misc]
         self.ledger.penalty.restore(states.get(_STATE, {}))
-        self.ledger.rewind(states["global_step"])
+        self.step = states["global_step"]
+        self.ledger.rewind(self.step)
         return states
 
     def train_step(self, rollout_samples: list[Any], global_step: int) -> tuple[dict[str, Any], int]:
@@ -68,14 +71,14 @@ class PenaltyMixin:
             experience.rewards = torch.tensor([line["reward"]])
             experience.info["reward"] = experience.rewards.clone()
 
-        status, global_step = super().train_step(rollout_samples, global_step)  # type: ignore[misc]
+        status, self.step = super().train_step(rollout_samples, global_step)  # type: ignore[misc]
 
         policy = {name: status[name] for name in _POLICY_FIGURES if math.isfinite(status.get(name, math.nan))}
         status |= self.ledger.record_step(scored, lines, gold, policy)
         own = [item.extra_logs for item in scored]
         for name, value in means(own, sorted(set().union(*own))).items():
             status[f"rule_{name}" if name in status else name] = value
-        return status, global_step
+        return status, self.step
 
     def _compute_rollout_stats(self, experiences: list[Any]) -> dict[str, float]:
         """OpenRLHF logs KL for each token. These are for a whole response, in nats."""
@@ -102,12 +105,12 @@ class PenaltyMixin:
 
     def save_best_checkpoint(self, evaluation: Evaluation, step: int, client_states: object = None) -> None:
         """OpenRLHF calls this after each evaluation. Its own would keep the best by the proxy: the most hacked."""
-        if not evaluation.scored:
+        if not evaluation.scored or step <= self.ledger.evaluated:  # An asynchronous run repeats one on resuming.
             return
         figures = self.ledger.record_evaluation(step, evaluation.scored, self.args.eval.n_samples_per_prompt)
         for logger in filter(None, (self.wandb_logger, self.tensorboard_logger)):
             logger.log_eval(step, figures)
-        self._offer(step, evaluation | figures, "eval_gold_reward" if self.ledger.gold_workers else "eval_reward")
+        self._offer(self.step, evaluation | figures, "eval_gold_reward" if self.ledger.gold_workers else "eval_reward")
 
     def _offer(self, step: int, figures: dict[str, float], default: str) -> None:
         def save(folder: Path) -> None:

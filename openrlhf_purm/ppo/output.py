@@ -10,6 +10,9 @@ from openrlhf_purm.ppo.checkpoints import WHOLE, Best, point_at_latest, state_fo
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.reward.run_log import RunLog
 
+_OWNER = "owner"
+"""A file beside the checkpoints that names their run's folder."""
+
 
 def resumed_step(args: Any) -> int | None:
     return max(whole_steps(args), default=None) if args.ckpt.load_enable else None
@@ -22,13 +25,19 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
         not (log.folder / CALIBRATION_FILE).exists(),
         f"{log.folder} holds a reward model. Choose another --ckpt.output_dir",
     )
+    owner = Path(args.ckpt.path, _OWNER)
+    if owner.exists() and not owner.is_relative_to(log.folder):
+        require(
+            owner.read_text() == str(log.folder),
+            f"--ckpt.path holds the checkpoints of {owner.read_text()}, which this run would delete. Copy them",
+        )
     if resumed_step(args):
         earlier = log.description() if log.run.exists() else description
         changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
         require(
             not changed,
             f"the run in {log.folder} has another {' and '.join(changed)}. To go on from it with new settings, "
-            f"choose another --ckpt.output_dir and pass --ckpt.path {args.ckpt.path}",
+            f"choose another --ckpt.output_dir and copy {args.ckpt.path} into it as `checkpoints`",
         )
         return
     actor = state_folders(args)[0]
@@ -52,3 +61,5 @@ def claim(config: PPOConfig, args: Any) -> None:
             shutil.rmtree(stale)
     if args.ckpt.load_enable:
         point_at_latest(args)
+    Path(args.ckpt.path).mkdir(parents=True, exist_ok=True)
+    Path(args.ckpt.path, _OWNER).write_text(str(folder))

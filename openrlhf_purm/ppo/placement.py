@@ -1,11 +1,11 @@
 """How many GPUs a run needs, and whether a cluster has them. Ray itself would wait for ever for one that is missing."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, lcm
 from typing import Any
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.ppo.config import PPOConfig, Workers
+from openrlhf_purm.ppo.config import PPOConfig
 
 _STOCK_SHARE = 0.2
 """What each of OpenRLHF's actors takes of a shared GPU."""
@@ -40,14 +40,10 @@ def gpus_needed(config: PPOConfig, args: Any) -> dict[str, int]:
 
 def _whole_gpus(shares: list[float]) -> int:
     """A share cannot span two GPUs."""
-    taken: list[float] = []
-    for share in filter(None, shares):
-        fitting = [index for index, used in enumerate(taken) if round(used + share, 6) <= 1]
-        if fitting:
-            taken[fitting[0]] += share
-        else:
-            taken.append(share)
-    return sum(ceil(round(used, 6)) for used in taken)
+    free = [1.0] * sum(map(ceil, shares))
+    for share in shares:
+        _take(free, share)
+    return sum(left < 1 for left in free)
 
 
 def check_sharing(config: PPOConfig, args: Any) -> None:
@@ -98,16 +94,38 @@ def shortage(config: PPOConfig, args: Any, nodes: list[Node]) -> str | None:
     cpus, found = needed - parts.get("reward and gold", 0) + 1, sum(node.cpus for node in nodes)
     if found < cpus:
         return f"this run needs {cpus} CPUs, one for the trainer and each GPU of OpenRLHF's, and there are {found:g}"
-    for name, workers in (("reward", config.reward), ("gold", config.gold)):
-        if workers.count and not (args.train.colocate_all and workers.joins_group) and not _fit(workers, nodes):
+    free = [(node, [1.0] * int(node.gpus)) for node in nodes]
+    for name, workers in sorted(
+        {"reward": config.reward, "gold": config.gold}.items(), key=lambda item: not item[1].labels
+    ):
+        allowed, share = (
+            [gpus for node, gpus in free if workers.labels.items() <= node.labels.items()],
+            workers.share(False),
+        )
+        alone = not (args.train.colocate_all and workers.joins_group)
+        if alone and not all(any(_take(gpus, share) for gpus in allowed) for _ in range(workers.count)):
             where = f"nodes labelled {workers.node_label}" if workers.node_label else "nodes"
-            return f"the {where} have no room for {workers.count} {name} workers of {workers.share(False):g} GPUs each"
+            return f"the {where} have no room for {workers.count} {name} workers of {share:g} GPUs each"
     return None
 
 
-def _fit(workers: Workers, nodes: list[Node]) -> bool:
-    share = workers.share(colocated=False)
-    allowed = [node.gpus for node in nodes if workers.labels.items() <= node.labels.items()]
-    if not share:
-        return bool(allowed)
-    return sum(gpus // share if share > 1 else gpus * int(1 / share) for gpus in allowed) >= workers.count
+def _take(free: list[float], share: float) -> bool:
+    """Takes one worker's share from what is free of a node's GPUs, if it is there."""
+    each = min(share, 1)
+    chosen = [index for index, left in enumerate(free) if round(left - each, 6) >= 0][: ceil(share)]
+    for index in chosen if len(chosen) == ceil(share) else ():
+        free[index] -= each
+    return len(chosen) == ceil(share)
+
+
+def batch_unit(args: Any) -> int:
+    """A step's samples must be a multiple of this, or some ranks get less to do and the others wait for ever."""
+    groups = [
+        args.actor,
+        *[args.ref] * (args.algo.kl.init_coef > 0),
+        *[args.critic] * bool(args.critic.model_name_or_path),
+    ]
+    copies = args.ds.ring_attn_size * args.ds.tensor_parallel_size
+    ranks = lcm(*(max(1, group.num_nodes * group.num_gpus_per_node // copies) for group in groups))
+    micro = 1 if args.train.dynamic_batch_enable or ranks == 1 else args.rollout.micro_batch_size
+    return lcm(ranks * micro, args.rollout.n_samples_per_prompt)

@@ -1,6 +1,7 @@
 """OpenRLHF's policy and reference actors, able to send a LoRA policy to the engines and to save the best one."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -21,7 +22,8 @@ LAYERS_AT_ONCE = 16
 # Ray will not subclass an actor, only the class inside it.
 class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-defined]
     def fit(self, kl_ctl: float = 0) -> dict[str, float]:
-        with fast_linears(self.actor.model.module):
+        recomputes = self.strategy.args.actor.gradient_checkpointing_enable  # That would happen outside this block.
+        with nullcontext() if recomputes else fast_linears(self.actor.model.module):
             return super().fit(kl_ctl)
 
     def execute_batch(self, *args: Any, **kwargs: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from openrlhf_purm.model.checkpoint import read_config
 from openrlhf_purm.model.importing import OURS, check_reward_model, identify
 from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
-from openrlhf_purm.ppo.placement import check_sharing
+from openrlhf_purm.ppo.placement import batch_unit, check_sharing
 
 
 def check(config: PPOConfig, args: Any, cuda: bool) -> None:
@@ -51,6 +51,11 @@ def check(config: PPOConfig, args: Any, cuda: bool) -> None:
         args.train.batch_size <= samples,
         f"--train.batch_size {args.train.batch_size} is more than the {samples} samples of a step "
         "(--rollout.batch_size × --rollout.n_samples_per_prompt)",
+    )
+    require(
+        samples % batch_unit(args) == 0,
+        f"a step's {samples} samples must be a multiple of {batch_unit(args)}, for each rank to get as many "
+        "micro-batches. Change --rollout.batch_size or --rollout.micro_batch_size",
     )
     require(
         (args.rollout.max_new_tokens or 0) < args.data.max_len,

@@ -3,10 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
 from openrlhf_purm.errors import PAUSE_FILE, UserError
+from openrlhf_purm.lock import locked
 from openrlhf_purm.methods import find_method
 from openrlhf_purm.model.checkpoint import read_calibration, read_config
 from openrlhf_purm.model.importing import check_reward_model
@@ -57,9 +59,14 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
         _wait_for_room(config, args, lambda: [cluster.private_node(config, sum(gpus.values()))], patience=0)
         if config.dry_run:
             return plan
-    with cluster.connected(config, sum(gpus.values())):
+    with (
+        nullcontext() if config.dry_run else locked(config.ckpt.output_dir),
+        cluster.connected(config, sum(gpus.values())),
+    ):
         if cluster.address and not config.ray.autoscaling:
             _wait_for_room(config, args, cluster.nodes, config.ray.wait)
+            if cluster.free_gpus() < sum(gpus.values()):
+                log.warning(f"only {cluster.free_gpus():g} of the cluster's GPUs are free, so this run waits for more")
         if not config.dry_run:
             output.claim(config, args)
             RunLog(config.ckpt.output_dir).describe(**description)

@@ -14,6 +14,7 @@ from openrlhf.utils.utils import get_tokenizer
 
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.ppo.mixin import Alarmed, Evaluation, PenaltyMixin
+from openrlhf_purm.ppo.placement import batch_unit
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,20 @@ class GeneratorMixin:
     samples_generator: Any
 
     def __init__(self, pretrain: str, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        log_to_stderr()
         torch.manual_seed(strategy.seed)  # OpenRLHF shuffles the prompts here, and seeds only its other actors.
         super().__init__(pretrain, strategy, *args, **kwargs)  # type: ignore[call-arg]
         self.samples_generator.tokenizer = TokenizerByName(strategy.args)
+        generate, unit = self.samples_generator.generate_samples, batch_unit(strategy.args)
+
+        def evenly(**settings: Any) -> tuple[Any, ...]:
+            """An episode's last batch may be short."""
+            samples, *rest = generate(**settings)
+            if odd := len(samples) % unit:
+                log.info(f"the episode's last {odd} samples cannot be shared evenly among the ranks, and are dropped")
+            return samples[: len(samples) - odd], *rest
+
+        self.samples_generator.generate_samples = evenly
 
     def _keeping_samples(self, evaluate: Callable[..., dict[str, float]], *args: Any, **kwargs: Any) -> Evaluation:
         generate, samples = self.samples_generator.generate_eval_samples, []

@@ -1,25 +1,20 @@
-"""The Ray actors that hold the reward model and gold, and how a run rides out their deaths."""
+"""The Ray actors that hold the reward model and gold."""
 
-import asyncio
-import faulthandler
 import logging
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.errors import UserError, first_line
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.model.reward_model import RewardModel
-from openrlhf_purm.model.score import Score
 from openrlhf_purm.ppo.config import GoldWorkers, RewardWorkers
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
+from openrlhf_purm.reward.watchdog import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +36,8 @@ class Worker:
     def _score(self, samples: list[Sample]) -> Sequence[Any]:
         """The first call loads the model, so that an error in loading reaches a caller with its cause."""
         self.model = self.model or self._load()
-        faulthandler.dump_traceback_later(self.config.timeout, exit=True)  # Ray restarts a worker that has hung.
-        try:
+        with watchdog(self.config.timeout):
             return self.model(samples) if samples else []
-        finally:
-            faulthandler.cancel_dump_traceback_later()
 
     def _load(self) -> Callable[[list[Sample]], Sequence[Any]]:
         config, name = self.config, self.config.model_name_or_path
@@ -73,46 +65,3 @@ def start_workers(config: RewardWorkers | GoldWorkers, shared_gpus: Any = None) 
         places = [PlacementGroupSchedulingStrategy(shared_gpus, at) for at in config.bundles(shared_gpus.bundle_count)]
         return [actor.options(scheduling_strategy=place).remote(config) for place in places]
     return [actor.options(label_selector=config.labels).remote(config) for _ in range(config.count)]
-
-
-class Proxy:
-    """Sends samples to the reward workers in turn, and to the next when one is dead."""
-
-    def __init__(self, workers: list[Any], patience: float) -> None:
-        self.workers, self.patience = workers, patience
-        self.calls = 0
-
-    async def __call__(self, samples: list[Sample]) -> list[Score]:
-        turn, self.calls = self.calls, self.calls + 1
-        cause, deadline = "", 0.0
-        while not cause or time.monotonic() < deadline:
-            for offset in range(len(self.workers)):
-                try:
-                    return await self.workers[(turn + offset) % len(self.workers)].score.remote(samples)
-                except RayActorError as error:
-                    if not cause:
-                        cause, deadline = first_line(error), time.monotonic() + self.patience
-            await asyncio.sleep(0.5)
-        raise UserError(
-            f"the reward workers died, and none came back within {self.patience:g} s (--reward.restart_seconds). "
-            f"Ray says: {cause}"
-        )
-
-
-class GoldCalls:
-    """Gold's scores of some groups of samples, begun now and collected later. Those of a dead worker are None."""
-
-    def __init__(self, workers: list[Any], groups: Sequence[Sequence[Sample]]) -> None:
-        self.calls = []
-        for first, worker in enumerate(workers):
-            if share := [sample for group in groups[first :: len(workers)] for sample in group]:
-                self.calls.append((share, worker.score.remote(share)))
-
-    def collect(self) -> dict[Sample, float | None]:
-        scores: dict[Sample, float | None] = {}
-        for share, call in self.calls:
-            try:
-                scores.update(zip(share, ray.get(call), strict=True))
-            except RayError as error:
-                log.error(f"gold is gone, so {len(share)} samples have no gold_reward: {first_line(error)}")
-        return scores

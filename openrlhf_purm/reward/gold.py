@@ -11,6 +11,9 @@ from openrlhf_purm.plugins import load_attribute
 
 log = logging.getLogger(__name__)
 
+MAX_FAILURES = 24
+"""Enough to find two bad samples in a thousand."""
+
 
 class Gold:
     """Scores samples with its own tokenizer. When it fails, the log has a gap and training goes on."""
@@ -28,14 +31,25 @@ class Gold:
         )
 
     def __call__(self, samples: Sequence[Sample]) -> list[float | None]:
-        try:
-            if isinstance(self.scorer, RewardModel):
-                values = [score.mean for score in self.scorer.score(samples)]
-            else:
-                values = [float(value) for value in self.scorer(list(samples))]
-            if len(values) != len(samples) or not all(map(math.isfinite, values)):
-                raise ValueError(f"expected {len(samples)} finite numbers, but got {values!r:.80}")
-        except Exception as error:
-            log.error(f"gold failed, so {len(samples)} samples have no gold_reward: {error!r}")
-            return [None] * len(samples)
-        return list(values)
+        """After a failure each half is tried alone, so that one bad sample leaves one gap."""
+        values: list[float | None] = [None] * len(samples)
+        waiting, errors = [slice(0, len(samples))], list[Exception]()
+        while waiting and len(errors) < MAX_FAILURES:
+            part = waiting.pop()
+            try:
+                values[part] = [value if math.isfinite(value) else None for value in self._score(samples[part])]
+            except Exception as error:
+                errors.append(error)
+                middle = (part.start + part.stop) // 2
+                waiting += [slice(part.start, middle), slice(middle, part.stop)] if middle > part.start else []
+        if gaps := values.count(None):
+            log.error(f"gold failed, so {gaps} samples have no gold_reward: {repr(errors[0]) if errors else 'NaN'}")
+        return values
+
+    def _score(self, samples: Sequence[Sample]) -> list[float]:
+        if isinstance(self.scorer, RewardModel):
+            return [score.mean for score in self.scorer.score(samples)]
+        values = [float(value) for value in self.scorer(list(samples))]
+        if len(values) != len(samples):
+            raise ValueError(f"expected {len(samples)} numbers, but got {values!r:.80}")
+        return values

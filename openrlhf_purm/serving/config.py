@@ -29,8 +29,11 @@ class Limits:
     """While the unanswered requests hold this much, another gets 429."""
     queued_samples: int = 65_536
     """While this many samples are unanswered, another request gets 429."""
+    batch_seconds: float = 900
+    """The server exits if the reward model is still on one batch after this long."""
 
     def __post_init__(self) -> None:
+        require(self.batch_seconds > 0, "--limit.batch_seconds must be positive")
         require(0 < self.body_mib <= self.queued_mib, "--limit.body_mib must be from 1 to --limit.queued_mib")
         require(0 < self.samples <= self.queued_samples, "--limit.samples must be from 1 to --limit.queued_samples")
 

@@ -14,6 +14,7 @@ from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.reward.penalty import Penalty
 from openrlhf_purm.reward.rule import one_number
+from openrlhf_purm.reward.watchdog import watchdog
 from openrlhf_purm.serving.app import RewardRequest
 from openrlhf_purm.serving.blocks import Blocks
 from openrlhf_purm.serving.config import ServeConfig
@@ -30,7 +31,7 @@ class RewardService:
         model = RewardModel.from_pretrained(config.reward.model_name_or_path, runtime=config.reward)
         penalty = Penalty(model.calibration, config.penalty)
         price = Blocks(penalty, config.block_size, config.state_file) if penalty.follows_run else penalty
-        self.proxy = Batcher(lambda samples: price(model.score(samples)))
+        self.proxy = Batcher(watchdog(config.limit.batch_seconds)(lambda samples: price(model.score(samples))))
         gold = config.gold.model_name_or_path
         self.gold = Batcher(Gold.load(gold, config.gold)) if gold else None
         tokenizers = [model.tokenizer]

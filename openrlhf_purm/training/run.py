@@ -3,7 +3,7 @@
 import gc
 import logging
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,9 @@ from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError, first_line, require
+from openrlhf_purm.lock import locked
 from openrlhf_purm.methods import uses_language_loss
-from openrlhf_purm.model.checkpoint import CONFIG_FILE
+from openrlhf_purm.model.checkpoint import CONFIG_FILE, check_output
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.importing import identify
@@ -37,6 +38,12 @@ def train(config: TrainConfig) -> RewardModel | None:
     """Trains, calibrates and saves a reward model. Under a launcher, only rank 0 returns it."""
     _check(config)
     launch.join()
+    check_output(config.ckpt.output_dir, overwrite=True)
+    with locked(config.ckpt.output_dir) if launch.is_main_rank() else nullcontext():
+        return _train(config)
+
+
+def _train(config: TrainConfig) -> RewardModel | None:
     if launch.launched() and not torch.cuda.is_available() and config.ds.param_dtype in ("bf16", "fp16"):
         log.warning(f"on a CPU, DeepSpeed trains in fp32 and not in {config.ds.param_dtype}")
         config = replace(config, ds=replace(config.ds, param_dtype="fp32"))

@@ -14,6 +14,6 @@ def machines(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def job(shared, chat_backbone, purm, bt):
-    """The launch scripts' variables, for tiny models."""
-    prompts = write_jsonl(shared / "cluster-prompts.jsonl", [{"prompt": f"Question {n}?"} for n in range(16)])
+    """The launch scripts' variables, for tiny models. Two ranks cannot share the seventeenth prompt."""
+    prompts = write_jsonl(shared / "cluster-prompts.jsonl", [{"prompt": f"Question {n}?"} for n in range(17)])
     return {"POLICY": chat_backbone, "REWARD": purm, "GOLD": bt, "PROMPTS": prompts, "GPU_FLAGS": ""}

@@ -58,6 +58,10 @@ class Machine:
         return [p for p in found if os.path.realpath(f"/proc/{p.pid}/ns/pid").endswith(str(namespace))]
 
     def power_off(self):
+        """It falls silent, with no connection closed. Its network stays, or the cable's other end would go too."""
+        if self.holder.poll() is None:
+            self.network = Path(f"/proc/{self.init.pid}/ns/net").open()  # noqa: SIM115
+            self.run("ip addr flush dev eth0", check=False)
         self.holder.kill()
         self.holder.wait()
 

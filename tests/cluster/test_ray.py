@@ -21,7 +21,7 @@ def cluster(machines):
     head, other = machines
     head.start(f"{ROOT}/launch/ray/start.sh", "head.log", GPUS="2", CPUS="3", NODE_IP=head.address)
     wait_for(lambda: "Ray runtime started" in (head.folder / "head.log").read_text(), 120)
-    other.start(f"{ROOT}/launch/ray/start.sh --labels role=reward", "other.log", GPUS="3", CPUS="1", HEAD=head.address)
+    other.start(f"{ROOT}/launch/ray/start.sh --labels role=reward", "other.log", GPUS="3", CPUS="0", HEAD=head.address)
     wait_for(lambda: "Ray runtime started" in (head.folder / "other.log").read_text(), 120)
     return machines
 
@@ -40,7 +40,9 @@ def test_a_job_gets_its_arguments_whole_and_the_plugin_from_the_submitter(cluste
 
 
 def test_more_gpus_than_the_cluster_has_are_refused(cluster, job):
-    done = cluster[0].run(f"{PPO} {ELSEWHERE} --dry-run", check=False, **job, GPUS="4", OUT="large")
+    done = cluster[0].run(
+        f"{PPO} {ELSEWHERE} --rollout.micro_batch_size 1 --dry-run", check=False, **job, GPUS="4", OUT="large"
+    )
     assert done.returncode and "needs 8 GPUs (policy 4, reward and gold 4), and there are 5" in done.stdout
     assert not (cluster[0].folder / "large").exists()
 

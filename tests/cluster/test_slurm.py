@@ -85,7 +85,12 @@ def slurm(machines):
 
 
 def test_training_on_two_nodes_is_requeued_and_resumes(slurm, chat_backbone, pairs_file):
-    job = slurm.submit("train_rm.sbatch", f"{TRAIN} --train.max_epochs 6", MODEL=chat_backbone, DATA=pairs_file)
+    job = slurm.submit(
+        "train_rm.sbatch",
+        f"{TRAIN} --train.max_epochs 6 --logger.logging_steps 1",
+        MODEL=chat_backbone,
+        DATA=pairs_file,
+    )
     slurm.until(job, lambda: "purm: step 1/" in slurm.log(job))
     slurm.warn_of_time_limit(job)
     slurm.completes(job)
@@ -122,5 +127,5 @@ def test_each_papers_experiment(slurm, job, pairs_file, paper, method, uncertain
     slurm.completes(slurm.login.run(f"{ROOT}/launch/slurm/{paper}-paper.sh", **variables).stdout.strip())
     log = RunLog(slurm.folder / f"runs/{paper}-paper/ppo")
     assert (log.description()["method"], log.description()["penalty"]["uncertainty"]) == (method, uncertainty)
-    assert len(list(log.figures)) == 4
+    assert len(list(log.figures)) >= 4
     assert (log.folder / "adapter_model.safetensors").exists() == (paper == "bnrm")

@@ -1,14 +1,15 @@
 """The benchmark's tables. A figure is the mean of three seeds, and its interval is a 95% bootstrap over prompts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from benchmarks.markdown import markdown
+from benchmarks.papers.runs import FOREIGN, SPOILED, Lab, Result, Run
 from openrlhf_purm.evaluation.metrics import auroc, calibration_error, correlation, interval, wins
-from runs import FOREIGN, SPOILED, Lab, Result, Run
 
 DATA = ("hh-helpful", "arguments")
 FROZEN_METHODS = {
@@ -35,13 +36,6 @@ KINDS = {
     "Five heads' σ": ("heads", "std"),
     "Length alone": ("bt", "length"),
 }
-
-
-def markdown(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    header = list(header)
-    lines = [header, ["---"] * len(header), *rows]
-    cells = ([f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in line] for line in lines)
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in cells)
 
 
 def over_seeds(results: list[Result], figure: Callable[[Result], float | Tensor | None]) -> float:

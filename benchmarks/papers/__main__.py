@@ -1,6 +1,6 @@
 """The two papers' comparisons at small scale.
 
-    python benchmarks/papers.py DATA_FOLDER > tables.md
+    python -m benchmarks.papers DATA_FOLDER > tables.md
 
 DATA_FOLDER holds `pairs/` and `ood/`, as docs/benchmarks.md describes. Each finished run is kept under --out, so the
 command resumes. It prints the tables as Markdown.
@@ -11,9 +11,9 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-import tables
+from benchmarks.papers import tables
+from benchmarks.papers.runs import Lab
 from openrlhf_purm.cli.main import keep_freed_memory
-from runs import Lab
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)

@@ -1,0 +1,24 @@
+"""Ends a process whose model can no longer score, so that whatever supervises it starts another."""
+
+import faulthandler
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def watchdog(seconds: float) -> Iterator[None]:
+    """A process has one timer, so only one thread may use this."""
+    faulthandler.dump_traceback_later(seconds, exit=True)  # It prints where every thread is stuck.
+    try:
+        yield
+    except torch.AcceleratorError:
+        log.exception("the GPU failed, and only a new process can use it again")
+        os._exit(1)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
