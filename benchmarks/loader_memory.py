@@ -1,6 +1,6 @@
 """The loader's peak memory for files of more and more pairs, each read in a process of its own.
 
-python benchmarks/loader_memory.py 100000 1000000
+python -m benchmarks.loader_memory 100000 1000000
 """
 
 import json

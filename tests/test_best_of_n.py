@@ -13,7 +13,7 @@ from openrlhf_purm.errors import UserError
 from openrlhf_purm.evaluation.best_of_n import expected_gold, pick_chances
 from tests.helpers import call, write_jsonl
 
-RESPONSES = ["awful rude", "great kind", "great " * 30, "so wrong", "really clear"]
+RESPONSES = ["awful rude", "great kind", "great " * 30 + "!", "so wrong", "really clear"]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(-5, 5)), min_size=1, max_size=7))

@@ -120,7 +120,11 @@ def test_gold_has_its_own_tokenizer_and_never_changes_the_reward(purm, bt, uncer
     assert [reward.gold_reward for reward in watched] == [
         s.mean for s in RewardModel.from_pretrained(bt).score(PROMPTS, RESPONSES)
     ]
-    for broken in (lambda samples: 1 / 0, lambda samples: [float("nan")] * 3, lambda samples: [1.0]):
+    for broken in (
+        lambda samples: 1 / 0,
+        lambda samples: [float("nan")] * 3,
+        lambda samples: [1.0] * (len(samples) + 1),
+    ):
         assert rewards(broken) == without
     assert [reward.reward for reward in watched] == [reward.reward for reward in without]
 

@@ -133,4 +133,7 @@ def _disagreements(journal: Journal) -> list[Line]:
     top = heapq.nlargest(
         20 * DISAGREEMENTS, judged(), key=lambda line: line["proxy_reward"] / proxy - line["gold_reward"] / gold
     )
-    return list({line["response"]: line for line in top}.values())[:DISAGREEMENTS]
+    distinct: dict[str, Line] = {}
+    for line in top:
+        distinct.setdefault(line["response"], line)
+    return list(distinct.values())[:DISAGREEMENTS]

@@ -44,7 +44,9 @@ class Factors:
                 "main": int((share.sort(descending=True).values.cumsum(0) < MAIN_SHARE).sum()) + 1,
                 "sparsity": 1 - float(on.float().mean()),
             }
-        rows = [{name: column[index].item() for name, column in columns.items()} for index in range(len(live))]
+        rows: list[dict[str, Any]] = [
+            {name: column[index].item() for name, column in columns.items()} for index in range(len(live))
+        ]
         if theta is not None:
             for row, top in zip(rows, theta.topk(min(3, len(theta)), dim=0).indices.T, strict=True):
                 row["examples"] = [samples[index].response for index in top]

@@ -82,7 +82,10 @@ class Packing:
 
     def to(self, device: torch.device) -> Self:
         """accelerate calls this between the GPUs of a sharded model."""
-        buckets = [Bucket(*(x if x is None else x.to(device) for x in vars(one).values())) for one in self.buckets]
+        buckets = [
+            Bucket(one.queries.to(device), one.keys.to(device), None if one.mask is None else one.mask.to(device))
+            for one in self.buckets
+        ]
         return replace(self, buckets=buckets, unpack=self.unpack.to(device))
 
 
