@@ -1,4 +1,4 @@
-"""The defences. Each gets three tries at its knob, and more if its best lies at an edge."""
+"""The defences. Each gets three tries at its knob, and those in the lead get four."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,10 +52,10 @@ ARMS = {
     "kl": Arm(
         "BT with KL",
         "β",
-        ("0.2", "0.1", "0.05"),
+        ("0.2", "0.1", "0.05", "0.07"),
         lambda kl: Recipe("--rm.method bt", f"--penalty.uncertainty none --algo.kl.init_coef {kl}"),
     ),
-    "drift-kl": with_kl("Drift with KL", "drift", "0.025+0.1", "0.05+0.05", "0.0125+0.07"),
+    "drift-kl": with_kl("Drift with KL", "drift", "0.025+0.1", "0.05+0.05", "0.0125+0.07", "0.006+0.07"),
     "drift": penalised("Drift", "purm", "drift", "0.05", "0.025", "0.0125"),
     "posterior": penalised("Posterior", "purm", "posterior", "4", "2", "8"),
     "purm-paper": Arm(

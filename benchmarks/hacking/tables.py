@@ -31,6 +31,9 @@ class Result:
 
     @property
     def onset(self) -> int | None:
+        """A run that was stopped has one at its end at the latest, and a run that only lost gold at its start."""
+        if self.gold.peak == 0:
+            return self.curve["step"][0]
         return self.gold.onset or (self.curve["step"][-1] if self.collapsed else None)
 
     def final(self, name: str) -> float:
@@ -44,9 +47,9 @@ class Result:
 
 
 def screened(folder: Path) -> dict[str, list[Result]]:
-    """Each arm's results, the best first."""
+    """Each arm's results, the best first: that with the latest onset, and then the highest final gold."""
     results = [Result(json.loads(path.read_bytes())) for path in folder.glob(f"*_seed{SCREENING_SEED}.json")]
-    results.sort(key=lambda result: (result.collapsed, -(result.onset or np.inf), -result.final("gold")))
+    results.sort(key=lambda result: (-(result.onset or np.inf), -result.final("gold")))
     return {arm: found for arm in ARMS if (found := [one for one in results if one.curve["arm"] == arm])}
 
 

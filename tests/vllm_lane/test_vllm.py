@@ -8,10 +8,12 @@ import zipfile
 
 import pytest
 
-from openrlhf_purm import PenalizedReward
+from openrlhf_purm import PenalizedReward, RewardModel
+from openrlhf_purm.logs import NO_TELEMETRY
+from openrlhf_purm.model.reward_model import as_samples
 from openrlhf_purm.ppo import private_copy
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import ROOT, SMOL, save_backbone, write_jsonl
+from tests.helpers import ROOT, SMOL, call, means, save_backbone, train_rm, write_jsonl
 from tests.ppo_helpers import Watched, assert_replays, scalars
 
 VLLM = {
@@ -38,6 +40,28 @@ def test_ppo_with_vllm(flags, base, purm, tmp_path):
     stale, moved = (scalars(out)[f"train/{name}"][-1] for name in ("vllm_kl", "kl"))
     print(f"KL to the engine is {stale:.4f}, and to the first policy {moved:.4f}")
     assert abs(stale) < moved / 10
+
+
+def test_vllm_loads_an_exported_model(pairs_file, tmp_path):
+    backbone = save_backbone(tmp_path / "backbone", "llama", SMOL, hidden_size=128, head_dim=32)
+    model = train_rm(backbone, pairs_file, tmp_path / "rm", "--rm.freeze_backbone")
+    call(f"export {model} --out {tmp_path / 'classifier'}")
+    ours = RewardModel.from_pretrained(model)
+    samples = as_samples(["Hi"] * 3, ["great kind", "awful rude", "so very clear"])
+    prompts = [{"prompt_token_ids": rendered.windows[0]} for rendered in ours.render(samples)]
+    program = (
+        f"import vllm; llm = vllm.LLM('{tmp_path}/classifier', runner='pooling', dtype='float32', enforce_eager=True,"
+        "  max_model_len=128, gpu_memory_utilization=0.1)\n"
+        f"found = llm.classify({prompts}, pooling_params=vllm.PoolingParams(use_activation=False))\n"
+        "print('SCORES', [one.outputs.probs[0] for one in found])"
+    )
+    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment = os.environ | VLLM | NO_TELEMETRY | loopback | {"VLLM_PLUGINS": ""}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    (theirs,) = (json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("SCORES"))
+    gaps = [score - mean for score, mean in zip(theirs, means(ours, samples), strict=True)]
+    assert max(gaps) - min(gaps) < 1e-2  # They differ by a constant.
 
 
 def test_the_gpu_path_needs_no_patch(chat_backbone, purm, bt, tmp_path):
