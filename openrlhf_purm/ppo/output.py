@@ -31,9 +31,9 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
             owner.read_text() == str(log.folder),
             f"--ckpt.path holds the checkpoints of {owner.read_text()}, which this run would delete. Copy them",
         )
+    earlier = log.description() if log.run.exists() else description
+    changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
     if resumed_step(args):
-        earlier = log.description() if log.run.exists() else description
-        changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
         require(
             not changed,
             f"the run in {log.folder} has another {' and '.join(changed)}. To go on from it with new settings, "
@@ -41,11 +41,11 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
         )
         return
     actor = state_folders(args)[0]
-    # With --ckpt.load_enable, a run that was killed before its first checkpoint just starts again.
+    # With --ckpt.load_enable, the same run, killed before its first checkpoint, just starts again.
     unfinished = any(True for _ in log.samples) or actor.exists()
     results = (log.folder / "config.json").exists() or any(actor.glob(f"*/{WHOLE}"))
     require(
-        config.ckpt.overwrite or not (results or (unfinished and not args.ckpt.load_enable)),
+        config.ckpt.overwrite or not (results or (unfinished and (changed or not args.ckpt.load_enable))),
         f"{log.folder} holds another run. Choose another --ckpt.output_dir, or pass --ckpt.overwrite to replace it"
         + (", or --ckpt.load_enable to resume it" if whole_steps(args) else ""),
     )

@@ -95,13 +95,10 @@ def shortage(config: PPOConfig, args: Any, nodes: list[Node]) -> str | None:
     if found < cpus:
         return f"this run needs {cpus} CPUs, one for the trainer and each GPU of OpenRLHF's, and there are {found:g}"
     free = [(node, [1.0] * int(node.gpus)) for node in nodes]
-    for name, workers in sorted(
-        {"reward": config.reward, "gold": config.gold}.items(), key=lambda item: not item[1].labels
-    ):
-        allowed, share = (
-            [gpus for node, gpus in free if workers.labels.items() <= node.labels.items()],
-            workers.share(False),
-        )
+    both = {"reward": config.reward, "gold": config.gold}
+    for name in sorted(both, key=lambda name: not both[name].labels):  # Those that can go anywhere go last.
+        workers, share = both[name], both[name].share(colocated=False)
+        allowed = [gpus for node, gpus in free if workers.labels.items() <= node.labels.items()]
         alone = not (args.train.colocate_all and workers.joins_group)
         if alone and not all(any(_take(gpus, share) for gpus in allowed) for _ in range(workers.count)):
             where = f"nodes labelled {workers.node_label}" if workers.node_label else "nodes"
@@ -113,18 +110,18 @@ def _take(free: list[float], share: float) -> bool:
     """Takes one worker's share from what is free of a node's GPUs, if it is there."""
     each = min(share, 1)
     chosen = [index for index, left in enumerate(free) if round(left - each, 6) >= 0][: ceil(share)]
-    for index in chosen if len(chosen) == ceil(share) else ():
+    if len(chosen) < ceil(share):
+        return False
+    for index in chosen:
         free[index] -= each
-    return len(chosen) == ceil(share)
+    return True
 
 
 def batch_unit(args: Any) -> int:
     """A step's samples must be a multiple of this, or some ranks get less to do and the others wait for ever."""
-    groups = [
-        args.actor,
-        *[args.ref] * (args.algo.kl.init_coef > 0),
-        *[args.critic] * bool(args.critic.model_name_or_path),
-    ]
+    groups = [args.actor]
+    groups += [args.ref] if args.algo.kl.init_coef > 0 else []
+    groups += [args.critic] if args.critic.model_name_or_path else []
     copies = args.ds.ring_attn_size * args.ds.tensor_parallel_size
     ranks = lcm(*(max(1, group.num_nodes * group.num_gpus_per_node // copies) for group in groups))
     micro = 1 if args.train.dynamic_batch_enable or ranks == 1 else args.rollout.micro_batch_size

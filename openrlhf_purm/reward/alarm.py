@@ -8,7 +8,7 @@ WINDOW = 5
 """Measurements in the trailing average."""
 LOST_SHARE = 0.25
 STANDARD_ERRORS = 4
-DISTANCE_RISE = 5
+DISTANCE_RISE = 10
 
 
 def gold_alarm(gold: Sequence[float]) -> str | None:
