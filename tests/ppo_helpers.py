@@ -55,7 +55,8 @@ class Watched:
         return self
 
     def titled(self, title):
-        return [p for p in psutil.Process(self.process.pid).children(recursive=True) if title in " ".join(p.cmdline())]
+        own = set(psutil.Process(self.process.pid).children(recursive=True))
+        return [p for p in psutil.process_iter(["cmdline"]) if p in own and title in " ".join(p.info["cmdline"] or ())]
 
     def survivors(self):
         assert len(self.seen) > 5
