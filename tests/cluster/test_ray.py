@@ -119,5 +119,6 @@ def test_ppo_outlives_its_workers_on_the_other_node_and_stops_when_that_node_is_
     assert time.monotonic() - start < 60
     assert "purm: error: the reward workers died" in log.read_text()
     steps = list(RunLog(out).samples.steps())
-    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, 8) for n in range(len(steps))]
+    episode = [8, 8, 8, 8, 2]  # Seventeen prompts, with two samples each.
+    assert [(step, len(lines)) for step, lines in steps] == [(n + 1, episode[n % 5]) for n in range(len(steps))]
     assert_replays(PenalizedReward(job["REWARD"], uncertainty="drift"), out)
