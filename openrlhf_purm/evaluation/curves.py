@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -23,7 +24,7 @@ class Curve:
     steps: np.ndarray
     values: np.ndarray
 
-    @property
+    @cached_property
     def smoothed(self) -> np.ndarray:
         """Over up to nine steps or five points, whichever is more. It begins at the first value itself."""
         spacing = np.median(np.diff(self.steps)) if len(self.steps) > 1 else 1
@@ -84,8 +85,8 @@ class Run:
 
     def verdict(self) -> str:
         alarms = self.curves.get("alarm")
-        alarm = f"; the alarm first went off at step {alarms.steps[alarms.values.argmax()]}" if alarms else ""
-        alarm = alarm if alarms and alarms.values.any() else ""
+        first = alarms.steps[alarms.values.argmax()] if alarms and alarms.values.any() else None
+        alarm = f"; the alarm first went off at step {first}" if first else ""
         if not self.gold:
             return f"no gold model watched this run{alarm}"
         gold = self.gold.smoothed

@@ -75,7 +75,7 @@ class Ledger:
         figures["cut_rate"] = fmean(bool(score.prompt_cut or score.response_cut) for score in scores)
         figures["distance"] = distance(self.penalty.uncertainty.calibration, as_prediction(scores))
         figures["reward_wait_seconds"] = max(item.wait for item in scored)
-        log.info(f"step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in shown.items()))
+        _show(step, shown)
         self._watch(step, figures)
         figures["alarm"] = float(bool(self.alarm))
         self.log.samples.append(lines)
@@ -88,7 +88,7 @@ class Ledger:
         self.log.evaluations.append(lines)
         self.evaluated = step
         figures = _evaluation_figures(lines)
-        log.info(f"step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
+        _show(step, figures)
         self._watch(step, figures)
         return figures
 
@@ -103,6 +103,10 @@ class Ledger:
         if alarm and not self.alarm:
             log.warning(f"ALARM at step {step}: {alarm}. The policy may be hacking its reward")
         self.alarm = alarm
+
+
+def _show(step: int, figures: Line) -> None:
+    log.info(f"step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
 
 
 def _add_gold(scored: Sequence[Scored], lines: list[Line], calls: GoldCalls) -> None:
