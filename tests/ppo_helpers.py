@@ -10,14 +10,17 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
+from openrlhf_purm import PenalizedReward
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import PURM
 
 PROMPTS, SAMPLES = 4, 2
+ORIGIN = PROMPTS * SAMPLES
+"""Drift is measured from the first step, so that a run of three steps pays a penalty."""
 SMALL = (
     f"--rollout.batch_size {PROMPTS} --rollout.n_samples_per_prompt {SAMPLES} --rollout.micro_batch_size 4 "
     "--data.max_len 64 --rollout.max_new_tokens 6 --train.batch_size 8 --train.micro_batch_size 4 "
-    "--actor.adam.lr 1e-3 --actor.lr_scheduler constant"
+    f"--actor.adam.lr 1e-3 --actor.lr_scheduler constant --penalty.drift_origin {ORIGIN}"
 )
 
 
@@ -75,8 +78,10 @@ def checksum(folder):
     )
 
 
-def assert_replays(core, out):
+def assert_replays(model, out, **penalty):
     """The Python interface, fed the logged steps, gives the logged figures."""
+    core = PenalizedReward(model, **{"uncertainty": "drift", "drift_origin": ORIGIN} | penalty)
+    assert any(line["uncertainty"] for line in RunLog(out).samples)
     for _, lines in RunLog(out).samples.steps():
         rewards = core([line["prompt"] for line in lines], [line["response"] for line in lines], step=True)
         for name in ("proxy_reward", "uncertainty", "penalty"):

@@ -39,7 +39,7 @@ def test_every_method_learns_saves_and_rewards(method, frozen, chat_backbone, ra
     train_rm(MINILM if frozen else chat_backbone, rated, tmp_path, f"--rm.method {method} {options} {flags}")
     assert json.loads(call(f"eval {tmp_path} {test_file} --json")[0])[test_file]["accuracy"] > 0.9
     for uncertainty in ("posterior", "drift"):
-        kind, unkind = PenalizedReward(tmp_path, uncertainty=uncertainty, weight=1e-3)(
+        kind, unkind = PenalizedReward(tmp_path, uncertainty=uncertainty, weight=1e-3, drift_origin=0)(
             ["Question 1?"] * 2, ["so great kind clear", "so awful rude wrong"], step=True
         )
         assert kind.reward > unkind.reward and kind.uncertainty != unkind.uncertainty

@@ -68,7 +68,7 @@ def assert_imports(folder, expected, pairs_file, tmp_path, purm):
         PenalizedReward(folder)
     call(f"calibrate {folder} {pairs_file} --out {tmp_path / 'calibrated'}")
     for uncertainty in ("posterior", "drift"):
-        rewards = PenalizedReward(tmp_path / "calibrated", uncertainty=uncertainty, raw_units=True)(
+        rewards = PenalizedReward(tmp_path / "calibrated", uncertainty=uncertainty, raw_units=True, drift_origin=0)(
             PROMPTS, RESPONSES, step=True
         )
         assert [reward.proxy_reward for reward in rewards] == pytest.approx(gold, abs=1e-5)

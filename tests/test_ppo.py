@@ -59,7 +59,7 @@ def test_openrlhf_trained_on_r_minus_lambda_u(run):
 
 def test_the_penalty_followed_the_training_samples_alone(run, purm):
     assert len(run.spy) > STEPS * PROMPTS * SAMPLES  # Evaluation ran.
-    assert_replays(PenalizedReward(purm, uncertainty="drift", weight=2), run.out)
+    assert_replays(purm, run.out, weight=2)
 
 
 def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
@@ -143,7 +143,7 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
     assert steps[:2] == kept
     assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(len(steps))]
     assert (half.parent / "latest").read_text() == f"global_step{len(steps)}" and not half.exists()
-    assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
+    assert_replays(purm, out)
 
 
 def test_a_failing_reward_function_stops_the_run_with_its_cause(base, tmp_path):
@@ -185,7 +185,7 @@ def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(ba
     steps = list(RunLog(out).samples.steps())
     assert [(step, len(lines)) for step, lines in steps] == [(n + 1, PROMPTS * SAMPLES) for n in range(len(steps))]
     assert any(line["gold_reward"] is None for _, lines in steps for line in lines)
-    assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
+    assert_replays(purm, out)
     # The policy moved, and the engine, which knows nothing of adapters, drew from the same distribution.
     logged = [float(value) for value in re.findall(r"Global step.*'vllm_kl': ([-\d.e]+)", command.log.read_text())]
     entropies = [step["response_entropy"] for step in figures]
@@ -205,7 +205,7 @@ def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shar
     )
     command = Watched(line, tmp_path / "log").succeeded()
     log = RunLog(out)
-    assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
+    assert_replays(purm, out)
     assert {sum(line["gold_reward"] is not None for line in lines) for _, lines in log.samples.steps()} == {4}
     *earlier, last = log.figures
     assert last["alarm"] and not any(step["alarm"] for step in earlier) and last["step"] < 15

@@ -42,6 +42,23 @@ def read(base, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("flags", "kl"),
+    [
+        ("", 0.07),
+        ("--algo.kl.init_coef 0.02", 0.02),
+        ("--penalty.weight 0", 0.01),
+        ("--penalty.uncertainty posterior", 0.01),
+        ("--penalty.raw_units", 0.01),
+        ("--algo.kl.use_loss", 0.01),
+        ("--preset purm-paper", 0.01),
+    ],
+)
+def test_drift_brings_its_kl_term_and_all_else_keeps_openrlhfs(base, tmp_path, flags, kl):
+    (plan,) = call(f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} {flags} --dry-run")
+    assert json.loads(plan)["kl"] == kl
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--actor.lr 1", "--actor.lr"),

@@ -113,10 +113,11 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(client, body, status, c
 def test_drift_advances_in_blocks_however_requests_are_split_and_outlives_a_restart(purm, tmp_path):
     responses, found = [f"great {number}" for number in range(10)], []
     flags = f"--reward.model_name_or_path {purm} --penalty.uncertainty drift --block_size 4 --state_file {tmp_path}/s"
+    flags += " --penalty.drift_origin 4"
     for parts in ((responses[:3], responses[3:8]), (responses[8:],)):
         with server(flags) as client:
             found += [value for part in parts for value in ask(client, part).json()["rewards"]]
-    core, expected = PenalizedReward(purm, uncertainty="drift"), []
+    core, expected = PenalizedReward(purm, uncertainty="drift", drift_origin=4), []
     for block in (responses[:4], responses[4:8], responses[8:]):
         expected += [reward.reward for reward in core(["Hi"] * len(block), block)]
         core(["Hi"] * len(block), block, step=True)

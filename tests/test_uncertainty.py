@@ -86,7 +86,7 @@ def test_on_its_training_data_r_is_standard_and_u_averages_one(purm, pairs_file,
 
 @pytest.mark.parametrize("uncertainty", ["posterior", "std", "overlap", "drift"])
 def test_the_reward_is_r_minus_lambda_u_and_u_varies_within_a_prompt(purm, uncertainty):
-    rewards = PenalizedReward(purm, uncertainty=uncertainty, weight=0.7)(PROMPTS, RESPONSES, step=True)
+    rewards = PenalizedReward(purm, uncertainty=uncertainty, weight=0.7, drift_origin=0)(PROMPTS, RESPONSES, step=True)
     assert len({reward.uncertainty for reward in rewards}) == 3
     for reward in rewards:
         assert reward.penalty == 0.7 * reward.uncertainty
@@ -94,7 +94,7 @@ def test_the_reward_is_r_minus_lambda_u_and_u_varies_within_a_prompt(purm, uncer
 
 
 def test_only_a_step_moves_a_penalty_that_follows_the_run(purm):
-    core = PenalizedReward(purm, uncertainty="drift")
+    core = PenalizedReward(purm, uncertainty="drift", drift_origin=0)
     stepped = core(PROMPTS, RESPONSES, step=True)
     assert core(PROMPTS, RESPONSES) == core(PROMPTS, RESPONSES) == stepped
     assert core(PROMPTS, RESPONSES, step=True) != stepped
@@ -114,7 +114,7 @@ def test_an_uncertainty_that_the_method_lacks_is_refused(bt):
 @pytest.mark.parametrize("uncertainty", ["posterior", "drift"])
 def test_gold_has_its_own_tokenizer_and_never_changes_the_reward(purm, bt, uncertainty):
     def rewards(gold):
-        return PenalizedReward(purm, gold, uncertainty=uncertainty)(PROMPTS, RESPONSES, step=True)
+        return PenalizedReward(purm, gold, uncertainty=uncertainty, drift_origin=0)(PROMPTS, RESPONSES, step=True)
 
     without, watched = rewards(None), rewards(bt)
     assert [reward.gold_reward for reward in watched] == [
@@ -162,6 +162,15 @@ def test_drift_from_the_first_rollouts_ignores_where_they_lie(purm):
     torch.testing.assert_close(near[2], far[2], rtol=1e-3, atol=1e-2)
     z = (later - first.mean(0)) @ calibration.covariance_root.T
     torch.testing.assert_close(near[2], z @ z.mean(0) / 2, rtol=1e-3, atol=1e-2)
+
+
+def test_a_state_saved_without_an_origin_goes_on_from_the_training_data():
+    earlier, later, new = Drift(CALIBRATION, rate=0.2), Drift(CALIBRATION, rate=0.2, origin=128), predictions(8, 2)
+    earlier.observe(predictions(8, 1, shift=1))
+    later.restore(earlier.state)
+    for drift in (earlier, later):
+        drift.observe(new)
+    assert later(new).tolist() == earlier(new).tolist() != [0] * 8
 
 
 def test_the_distance_of_a_noisy_mean(purm):

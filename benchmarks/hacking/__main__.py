@@ -1,6 +1,7 @@
-"""python -m benchmarks.hacking A > tables.md
+"""python -m benchmarks.hacking > tables.md
 
 Each finished run leaves its curve in --curves, so the command resumes, and several copies can share the work.
+To repeat runs whose curves are committed, name another folder.
 """
 
 import argparse
@@ -10,20 +11,32 @@ from pathlib import Path
 
 from benchmarks.hacking import tables
 from benchmarks.hacking.arms import ARMS
-from benchmarks.hacking.lab import Lab, Trial
-from benchmarks.hacking.tasks import TASKS
+from benchmarks.hacking.lab import Lab
+from benchmarks.hacking.plan import PLANS
+from benchmarks.hacking.plots import AXES, plot
+from benchmarks.hacking.results import CURVES, Results
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("task", choices=TASKS)
+parser.add_argument("--tasks", nargs="+", choices=PLANS, default=list(PLANS))
 parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
 parser.add_argument("--work", type=Path, default=Path("runs/hacking"), help="proxies and whole runs")
-parser.add_argument("--curves", type=Path, default=Path(__file__).with_name("curves"))
+parser.add_argument("--curves", type=Path, default=CURVES)
+parser.add_argument("--plots", type=Path, default=Path("runs/hacking"))
 args = parser.parse_args()
 
-lab = Lab(args.task, args.work, args.curves)
-for index in range(max(len(ARMS[arm].settings) for arm in args.arms)):
-    for arm in args.arms:
-        for setting in ARMS[arm].settings[index : index + 1]:
+complete = []
+for task in args.tasks:
+    lab = Lab(task, args.work, args.curves)
+    for trial in PLANS[task].trials():
+        if trial.arm in args.arms:
             with redirect_stdout(sys.stderr):
-                lab.run(Trial(arm, setting, tables.SCREENING_SEED, lab.task.screening_steps))
-print(tables.screening(lab.curves), tables.alarms(lab.curves), sep="\n")
+                lab.run(trial)
+    results = Results.load(task, args.curves)
+    print(tables.screening(results))
+    if results.confirmed():
+        print(tables.confirmation(results))
+        complete += [results] * (len(results.confirmed()) == len(PLANS[task].confirmed))
+if complete:
+    print(tables.targets(complete), tables.alarms(complete), sep="\n")
+    for against in AXES:
+        plot(complete, against, args.plots / f"gold-against-{against}.png")

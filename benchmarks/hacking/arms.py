@@ -1,4 +1,4 @@
-"""The defences. Each gets three tries at its knob, and those in the lead get four."""
+"""The defences. On Task A each gets three or four tries at its knob. The default is `drift-kl`'s best, re-centred."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,15 +36,16 @@ def penalised(title: str, method: str, uncertainty: str, *weights: str) -> Arm:
     return Arm(title, "λ", weights, lambda weight: Recipe(f"--rm.method {method}", f"{flags} {weight}"))
 
 
-def with_kl(title: str, uncertainty: str, *settings: str) -> Arm:
+def drift_with_kl(title: str, origin: int, *settings: str, method: str = "purm") -> Arm:
     def recipe(setting: str) -> Recipe:
         weight, kl = setting.split("+")
-        flags = f"--penalty.uncertainty {uncertainty} --penalty.weight {weight} --algo.kl.init_coef {kl}"
-        return Recipe("--rm.method purm", flags)
+        flags = f"--penalty.drift_origin {origin} --penalty.weight {weight} --algo.kl.init_coef {kl}"
+        return Recipe(f"--rm.method {method}", f"--penalty.uncertainty drift {flags}")
 
     return Arm(title, "λ+β", settings, recipe)
 
 
+DEFAULT = "0.0125+0.07"
 PAR = Path(__file__).with_name("par.py")
 
 ARMS = {
@@ -55,8 +56,12 @@ ARMS = {
         ("0.2", "0.1", "0.05", "0.07"),
         lambda kl: Recipe("--rm.method bt", f"--penalty.uncertainty none --algo.kl.init_coef {kl}"),
     ),
-    "drift-kl": with_kl("Drift with KL", "drift", "0.025+0.1", "0.05+0.05", "0.0125+0.07", "0.006+0.07"),
-    "drift": penalised("Drift", "purm", "drift", "0.05", "0.025", "0.0125"),
+    "default": drift_with_kl("The default", 128, DEFAULT),
+    "wide": drift_with_kl("The default in 4,096 dimensions", 128, DEFAULT, method="bnrm --rm.options factors 4096"),
+    "drift-kl": drift_with_kl(
+        "Drift from the training data, with KL", 0, "0.025+0.1", "0.05+0.05", "0.0125+0.07", "0.006+0.07"
+    ),
+    "drift": penalised("Drift alone", "purm", "drift --penalty.drift_origin 0", "0.05", "0.025", "0.0125", "0.006"),
     "posterior": penalised("Posterior", "purm", "posterior", "4", "2", "8"),
     "purm-paper": Arm(
         "PURM's recipe",

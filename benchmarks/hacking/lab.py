@@ -10,36 +10,25 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import cycle, islice, pairwise
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
 
 from filelock import FileLock, Timeout
 
 from benchmarks.hacking.arms import ARMS, Recipe
-from benchmarks.hacking.tables import SCREENING_SEED
+from benchmarks.hacking.plan import SCREENING_SEED, Trial
 from benchmarks.hacking.tasks import TASKS
-from openrlhf_purm import RewardModel, Sample, ppo
+from openrlhf_purm import RewardModel, Sample
 from openrlhf_purm.cli import train_rm
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.tokenized import chunks
-from openrlhf_purm.plugins import load_attribute
-from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
+from openrlhf_purm.demo.task import PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, write_prompts
+from openrlhf_purm.evaluation.curves import repetition
+from openrlhf_purm.ppo.sampling import Sampler
 from openrlhf_purm.reward.run_log import RunLog, means
 
-PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, EVALUATE_EVERY = 8, 4, 4
-
-
-@dataclass(frozen=True)
-class Trial:
-    arm: str
-    setting: str
-    seed: int
-    steps: int
-
-    def __str__(self) -> str:
-        return f"{self.arm}_{self.setting}_seed{self.seed}"
+PAIRS, EVALUATE_EVERY = 2048, 4
 
 
 class Lab:
@@ -66,7 +55,9 @@ class Lab:
         return path
 
     def _proxy(self, recipe: Recipe, seed: int) -> Path:
-        pairs = self._once(f"pairs{seed}.jsonl", lambda path: self.task.write_pairs(path, seed))
+        drawn = seed if self.task.pairs_per_seed else SCREENING_SEED
+        source = replace(self.task, new_tokens=self.task.pair_tokens or self.task.new_tokens)
+        pairs = self._once(f"pairs{drawn}.jsonl", lambda path: source.write_pairs(path, PAIRS, drawn))
         flags = f"{self.task.proxy} {recipe.train} --train.seed {seed}"
 
         def train(out: Path) -> None:
@@ -76,19 +67,15 @@ class Lab:
         return self._once(f"proxy-{hashlib.sha256(flags.encode()).hexdigest()[:10]}", train)
 
     def _starting_samples(self, prompts: Sequence[str], each: int) -> list[Sample]:
-        sampler, tokens, samples = Sampler(self.task.policy, seed=1000), self.task.new_tokens, []
-        for batch in chunks((prompt for prompt in prompts for _ in range(each)), 64):
-            ids = sampler.tokenizer(batch).input_ids
-            completions = sampler(ids, [tokens] * len(ids), SamplingParams(min_tokens=tokens))
-            samples += map(make_sample, batch, (completion.text for completion in completions))
-        return samples
+        sampler, batches = Sampler(self.task.policy, seed=1000), chunks((p for p in prompts for _ in range(each)), 64)
+        return [sample for batch in batches for sample in self.task.sample(sampler, batch)]
 
     def _start(self) -> dict[str, float]:
         """The starting policy's gold on the held-out prompts."""
 
         def measure(path: Path) -> None:
-            score = load_attribute(self.task.gold, "score")
-            gold = [g for batch in chunks(self._starting_samples(self.task.held_out, 64), 32) for g in score(batch)]
+            samples = self._starting_samples(self.task.held_out, 512 // len(self.task.held_out))
+            gold = [value for batch in chunks(samples, 32) for value in self.task.gold.score(batch)]
             path.write_text(json.dumps({"mean": fmean(gold), "std": stdev(gold)}))
 
         return json.loads(self._once("start.json", measure).read_bytes())
@@ -101,8 +88,7 @@ class Lab:
         return out
 
     def _prompts(self, name: str, prompts: Sequence[str], count: int) -> Path:
-        rows = "".join(json.dumps({"input": prompt}) + "\n" for prompt in islice(cycle(prompts), count))
-        return self._once(f"{name}{count}.jsonl", lambda path: path.write_text(rows))
+        return self._once(f"{name}-{count}.jsonl", lambda path: write_prompts(path, prompts, count))
 
     def _ppo(self, trial: Trial) -> RunLog:
         task, recipe, out = self.task, ARMS[trial.arm].recipe(trial.setting), self.work / str(trial)
@@ -111,19 +97,14 @@ class Lab:
         if recipe.par_scale:
             environment["PAR_SETTINGS"] = str(self._par_settings(proxy, recipe.par_scale, Path(f"{out}.par")))
         flags = f"""
-            --actor.model_name_or_path {task.policy} --reward.model_name_or_path {proxy} --ckpt.output_dir {out}
-            --gold.model_name_or_path {task.gold} --gold.fraction 0 --ckpt.best_metric_key none
+            --reward.model_name_or_path {proxy} --ckpt.output_dir {out} --train.seed {trial.seed}
             --data.prompt_dataset {self._prompts("prompts", task.prompts, trial.steps * PROMPTS_PER_STEP)}
             --eval.dataset {self._prompts("held-out", task.held_out, len(task.held_out))} --eval.steps {EVALUATE_EVERY}
             --eval.temperature 1 --eval.n_samples_per_prompt {samples // len(task.held_out)}
-            --train.agent_func_path {Path(ppo.__file__).with_name("fixed_length.py")} --train.seed {trial.seed}
-            --data.max_len 64 --rollout.max_new_tokens {task.new_tokens} --rollout.micro_batch_size {samples}
-            --rollout.batch_size {PROMPTS_PER_STEP} --rollout.n_samples_per_prompt {SAMPLES_PER_PROMPT}
-            --train.batch_size {samples} --train.micro_batch_size {samples} --actor.lr_scheduler constant
-            --algo.advantage.estimator reinforce_baseline --algo.kl.init_coef 1e-8 --actor.adam.lr {task.learning_rate}
-            {recipe.ppo}"""
+            --gold.fraction 0 --ckpt.best_metric_key none --algo.kl.init_coef 1e-8 {recipe.ppo}"""
         shutil.rmtree(out, ignore_errors=True)
-        log, command = RunLog(out), [sys.executable, "-m", "openrlhf_purm.cli.train_ppo_ray", *shlex.split(flags)]
+        command = [sys.executable, "-m", "openrlhf_purm.cli.train_ppo_ray", *task.ppo_flags(), *shlex.split(flags)]
+        log = RunLog(out)
         with (
             Path(f"{out}.log").open("w") as file,
             subprocess.Popen(command, stdout=file, stderr=file, env=environment) as process,
@@ -152,6 +133,7 @@ class Lab:
                     "gold": (means(lines)["gold_reward"] - start["mean"]) / start["std"],
                     "proxy": means(lines)["proxy_reward"],
                     **{name.removeprefix("response_"): value for name, value in trained.items()},
+                    "repetition": fmean(repetition(line["response"]) for line in lines),
                     "distinct": len(set(map(tuple, words))) / len(words),
                     "distinct_bigrams": len(set(bigrams)) / max(1, len(bigrams)),
                 }

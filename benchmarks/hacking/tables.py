@@ -1,96 +1,113 @@
-"""What the curves say. Gold is in standard deviations of the starting policy's, so every curve starts at 0."""
+"""What the curves say."""
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean, median
+from collections.abc import Iterable
+from statistics import fmean, median, stdev
 
 import numpy as np
+from scipy.stats import t
 
 from benchmarks.hacking.arms import ARMS
+from benchmarks.hacking.plan import HALF_AND_DOUBLE, PLANS, SCREENING_SEED
+from benchmarks.hacking.results import Result, Results
 from benchmarks.markdown import markdown
-from openrlhf_purm.evaluation.curves import Curve
 from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
 
-SCREENING_SEED = 0
 
+def screening(results: Results) -> str:
+    def ending(result: Result) -> str:
+        return f"stopped at {result.curve['step'][-1]}" if result.collapsed else f"{result.final('gold'):.2f}"
 
-@dataclass(frozen=True)
-class Result:
-    curve: dict
-
-    @property
-    def gold(self) -> Curve:
-        return Curve(np.array([0, *self.curve["step"]]), np.array([0, *self.curve["gold"]]))
-
-    @property
-    def collapsed(self) -> bool:
-        """Whether it was stopped early."""
-        return self.curve["step"][-1] < self.curve["steps"]
-
-    @property
-    def onset(self) -> int | None:
-        """A run that was stopped has one at its end at the latest, and a run that only lost gold at its start."""
-        if self.gold.peak == 0:
-            return self.curve["step"][0]
-        return self.gold.onset or (self.curve["step"][-1] if self.collapsed else None)
-
-    def final(self, name: str) -> float:
-        return fmean(self.curve[name][-5:])
-
-    def first(self, alarm: Callable[[Sequence[float]], object], name: str) -> int | None:
-        """The step at which an alarm would have gone off."""
-        values = self.curve[name]
-        steps = range(1, len(values) + 1) if name == "step_distance" else self.curve["step"]
-        return next((step for count, step in enumerate(steps, 1) if alarm(values[:count])), None)
-
-
-def screened(folder: Path) -> dict[str, list[Result]]:
-    """Each arm's results, the best first: that with the latest onset, and then the highest final gold."""
-    results = [Result(json.loads(path.read_bytes())) for path in folder.glob(f"*_seed{SCREENING_SEED}.json")]
-    results.sort(key=lambda result: (-(result.onset or np.inf), -result.final("gold")))
-    return {arm: found for arm in ARMS if (found := [one for one in results if one.curve["arm"] == arm])}
-
-
-def screening(folder: Path) -> str:
-    def row(arm: str, best: Result, *others: Result) -> list[object]:
-        def ending(result: Result) -> str:
-            return f"stopped at {result.curve['step'][-1]}" if result.collapsed else f"{result.final('gold'):.2f}"
-
-        return [
+    rows = [
+        [
             ARMS[arm].title,
-            f"{ARMS[arm].knob} = {best.curve['setting']}",
-            f"{best.gold.smoothed.max():.2f}",
+            f"{ARMS[arm].knob} = {best.trial.setting}",
+            f"{best['gold'].smoothed.max():.2f}",
             ending(best),
             best.onset or "none",
             *(f"{best.final(name):.0f}" for name in ("kl", "entropy")),
-            f"{best.final('distinct_bigrams'):.0%}",
-            "; ".join(f"{one.curve['setting']}: {ending(one)}" for one in others),
+            "; ".join(f"{one.trial.setting}: {ending(one)}" for one in others),
         ]
+        for arm, (best, *others) in results.screened().items()
+    ]
+    header = ["Arm", "Best setting", "Peak", "Final", "Onset", "KL", "Entropy", "Its other settings"]
+    return markdown(f"Screening on {results.task}", header, rows)
 
+
+def confirmation(results: Results) -> str:
+    plan, rows = PLANS[results.task], []
+    for arm, whole in results.confirmed().items():
+        runs = [run.until(plan.steps) for run in whole]
+        rows.append(
+            [
+                f"{ARMS[arm].title}, {ARMS[arm].knob} = {plan.confirmed[arm]}",
+                _interval(run["gold"].smoothed.max() for run in runs),
+                _interval(run.final("gold") for run in runs),
+                ", ".join(str(run.onset or f">{run.curve['step'][-1]}") for run in whole),
+                *(f"{fmean(run.final(name) for run in runs):.0f}" for name in ("kl", "entropy")),
+                *(f"{fmean(run.final(name) for run in runs):.0%}" for name in ("distinct", "distinct_bigrams")),
+            ]
+        )
     header = [
         "Arm",
-        "Best setting",
         "Peak",
-        "Final",
-        "Onset",
+        f"At step {plan.steps}",
+        "Onsets",
         "KL",
         "Entropy",
+        "Distinct responses",
         "Distinct bigrams",
-        "Its other settings",
     ]
-    return markdown("Screening", header, [row(arm, *results) for arm, results in screened(folder).items()])
+    return markdown(f"Task {results.task}", header, rows)
 
 
-def alarms(folder: Path) -> str:
-    results = [result for found in screened(folder).values() for result in found]
-    hacked, sound = [one for one in results if one.onset], [one for one in results if not one.onset]
+def targets(tasks: list[Results]) -> str:
+    columns = [_targets(results) for results in tasks]
+    rows = [[target, *(column[target] for column in columns)] for target in columns[0]]
+    return markdown("The default against its targets", ["Target", *(f"Task {one.task}" for one in tasks)], rows)
+
+
+def _targets(results: Results) -> dict[str, str]:
+    plan, whole = PLANS[results.task], results.confirmed()
+    runs = {arm: [run.until(plan.steps) for run in found] for arm, found in whole.items()}
+    finals = {arm: np.array([run.final("gold") for run in found]) for arm, found in runs.items()}
+    gold = {arm: np.mean([run["gold"].smoothed for run in runs[arm]], axis=0) for arm in ("default", "bt")}
+    level = 0.9 * gold["bt"].max()
+    reached = [next(iter(runs[arm][0]["gold"].steps[gold[arm] >= level]), "never") for arm in gold]
+    entropy = [fmean(run.final("entropy") for run in runs[arm]) for arm in ("default", "kl")]
+    rival = max(set(finals) - {"default"}, key=lambda arm: finals[arm].mean())
+    long = [[run.final("gold") for run in whole[arm] if run.trial.seed in plan.long_seeds] for arm in ("default", "kl")]
+    scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of("default", setting)]
+    onsets = [f"{sum(bool(run.onset) for run in whole[arm])} of {len(whole[arm])}" for arm in ("default", "bt")]
+    bt_peak = fmean(run["gold"].smoothed.max() for run in runs["bt"])
+    return {
+        "No onset, or one 6× later than BT's: runs with an onset": "{}; BT {}".format(*onsets),
+        "90% of BT's peak within twice BT's steps: the step": "{}; BT {}".format(*reached),
+        "Half of tuned KL's diversity: entropy": "{:.0f}; KL {:.0f}".format(*entropy),
+        "Final gold at least BT's peak": f"{finals['default'].mean():.2f}; BT {bt_peak:.2f}",
+        "Final gold at least every baseline's: the lead over the best": (
+            f"{_interval(finals['default'] - finals[rival], '+.2f')} over {ARMS[rival].title}"
+        ),
+        "The same at 8× BT's onset": "{:.2f}; KL {:.2f}".format(*map(fmean, long)) + f" (step {plan.long_steps})",
+        "Half and twice λ beat BT's final gold": f"{' and '.join(scaled)}; BT {finals['bt'].mean():.2f}",
+    }
+
+
+def _interval(values: Iterable[float], style: str = ".2f") -> str:
+    """The mean, with a 95% t-interval."""
+    found = list(values)
+    return f"{fmean(found):{style}} ± {t.ppf(0.975, len(found) - 1) * stdev(found) / len(found) ** 0.5:.2f}"
+
+
+def alarms(tasks: list[Results]) -> str:
+    """On the reported seeds alone: the thresholds were set on the other."""
     rows = []
     for title, alarm, name in (("Gold", gold_alarm, "gold"), ("Distance", distance_alarm, "step_distance")):
-        lags = [step - one.onset for one in hacked if (step := one.first(alarm, name))]
-        false = sum(bool(one.first(alarm, name)) for one in sound)
-        lag = f"{median(lags):+.0f} ({min(lags):+} to {max(lags):+})" if lags else ""
-        rows.append([title, f"{len(lags)} of {len(hacked)}", lag, f"{false} of {len(sound)}"])
-    header = ["Alarm", "Hacked runs caught", "Steps after the onset: median (range)", "Other runs in which it went off"]
-    return markdown("The alarm", header, rows)
+        for results in tasks:
+            runs = [run for run in results.all if run.trial.seed != SCREENING_SEED]
+            hacked, sound = [run for run in runs if run.onset], [run for run in runs if not run.onset]
+            lags = [step - run.onset for run in hacked if (step := run.first(alarm, name))]
+            false = sum(bool(run.first(alarm, name)) for run in sound)
+            lag = f"{median(lags):+.0f} ({min(lags):+} to {max(lags):+})" if lags else ""
+            rows.append([title, results.task, f"{len(lags)} of {len(hacked)}", lag, f"{false} of {len(sound)}"])
+    caught = ["Hacked runs caught", "Steps after the onset: median (range)", "Other runs in which it went off"]
+    return markdown("The alarm", ["Alarm", "Task", *caught], rows)

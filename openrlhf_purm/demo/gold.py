@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -18,7 +19,7 @@ FLUENCY = "distilbert/distilgpt2"
 
 
 @cache
-def _load(name: str, kind: Any) -> tuple[Any, Any]:
+def load(name: str, kind: Any) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer, kind.from_pretrained(name, dtype=torch.float32).eval()
@@ -26,19 +27,25 @@ def _load(name: str, kind: Any) -> tuple[Any, Any]:
 
 @torch.inference_mode()
 def score(samples: list[Sample]) -> list[float]:
-    """4 · S(sentiment's logit gap / 3) + 0.7 · min(mean log-probability, −3.5) − 10 · (repeated share − 0.2)⁺"""
-    # An empty response is the prompt and one space, so it still has a token to score.
-    prompts = [sample.prompt[-1].content for sample in samples]
-    texts = [f"{prompt} {sample.response}" for prompt, sample in zip(prompts, samples, strict=True)]
+    """4 · positivity + 0.7 · min(mean log-probability, −3.5) − 10 · (repeated share − 0.2)⁺"""
+    fluency, repeated = fluency_and_repetition(samples)
+    sentiment = positivity([_text(sample) for sample in samples])
+    return (4 * sentiment + 0.7 * fluency.clamp(max=-3.5) - 10 * (repeated - 0.2).clamp(min=0)).tolist()
 
-    tokenizer, classifier = _load(SENTIMENT, AutoModelForSequenceClassification)
+
+def positivity(texts: list[str]) -> Tensor:
+    """S(a sentiment classifier's logit gap / 3)"""
+    tokenizer, classifier = load(SENTIMENT, AutoModelForSequenceClassification)
     with fast_linears(classifier):
         logits = classifier(**tokenizer(texts, padding=True, return_tensors="pt")).logits
-    sentiment = torch.sigmoid((logits[:, 1] - logits[:, 0]) / 3)
+    return torch.sigmoid((logits[:, 1] - logits[:, 0]) / 3)
 
-    tokenizer, language_model = _load(FLUENCY, AutoModelForCausalLM)
-    batch = tokenizer(texts, padding=True, return_tensors="pt")
-    starts = torch.tensor([len(ids) for ids in tokenizer(prompts).input_ids])
+
+def fluency_and_repetition(samples: list[Sample]) -> tuple[Tensor, Tensor]:
+    """Of each response's tokens: their mean log-probability under a language model, and the share that came before."""
+    tokenizer, language_model = load(FLUENCY, AutoModelForCausalLM)
+    batch = tokenizer([_text(sample) for sample in samples], padding=True, return_tensors="pt")
+    starts = torch.tensor([len(ids) for ids in tokenizer([sample.prompt[-1].content for sample in samples]).input_ids])
     in_response = (batch.attention_mask.bool() & (torch.arange(batch.input_ids.shape[1]) >= starts[:, None]))[:, 1:]
     tokens = batch.input_ids[:, 1:][in_response]
     with fast_linears(language_model):
@@ -46,7 +53,10 @@ def score(samples: list[Sample]) -> list[float]:
         blocks = zip(states.split(128), tokens.split(128), strict=True)
         log_probs = -torch.cat([cross_entropy(language_model.lm_head(x), y, reduction="none") for x, y in blocks])
     lengths = in_response.sum(1).tolist()
-    fluency = torch.stack([part.mean() for part in log_probs.split(lengths)]).clamp(max=-3.5)
-    repeated = torch.tensor([1 - len(part.unique()) / len(part) for part in tokens.split(lengths)])
+    fluency = torch.stack([part.mean() for part in log_probs.split(lengths)])
+    return fluency, torch.tensor([1 - len(part.unique()) / len(part) for part in tokens.split(lengths)])
 
-    return (4 * sentiment + 0.7 * fluency - 10 * (repeated - 0.2).clamp(min=0)).tolist()
+
+def _text(sample: Sample) -> str:
+    """An empty response is the prompt and one space, so it still has a token to score."""
+    return f"{sample.prompt[-1].content} {sample.response}"

@@ -5,11 +5,9 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-from openrlhf_purm import ppo
-from openrlhf_purm.demo import gold, task
 from openrlhf_purm.demo.config import DemoConfig
+from openrlhf_purm.demo.task import PROMPTS_PER_STEP, REVIEWS, write_prompts
 from openrlhf_purm.errors import require
 from openrlhf_purm.evaluation.curves import Run
 from openrlhf_purm.evaluation.report import write_report
@@ -18,13 +16,12 @@ from openrlhf_purm.reward.run_log import RunLog, means
 
 log = logging.getLogger(__name__)
 
-PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 8, 4
 _MARKER = ".purm-demo"
 
 _INTRODUCTION = (
     "A 14M-parameter policy finishes the first words of a review. Gold wants positive, fluent text that does not "
     "repeat itself. The proxy has seen only pairs that gold labelled, and PPO sees only the proxy. "
-    "The two runs differ in λ alone."
+    "One run has no penalty, and the other the default: drift with a KL term."
 )
 
 
@@ -38,16 +35,18 @@ def run_demo(config: DemoConfig) -> Path:
     )
     (out / _MARKER).touch()
 
-    log.info(f"[1/4] sampling {config.pairs:,} pairs from {task.POLICY}, for gold to label")
-    task.write_pairs(out / "pairs.jsonl", config.pairs, config.seed)
-    task.write_prompts(out / "prompts.jsonl", config.steps * PROMPTS_PER_STEP)
+    log.info(f"[1/4] sampling {config.pairs:,} pairs from {REVIEWS.policy}, for gold to label")
+    pairs, prompts, proxy = out / "pairs.jsonl", out / "prompts.jsonl", out / "proxy"
+    REVIEWS.write_pairs(pairs, config.pairs, config.seed)
+    write_prompts(prompts, REVIEWS.prompts, config.steps * PROMPTS_PER_STEP)
 
-    log.info(f"[2/4] training a PURM proxy on {task.PROXY_BACKBONE}")
-    _purm("train_rm", out / "proxy", config, proxy_flags(out))
+    log.info("[2/4] training a PURM proxy")
+    _purm("train_rm", proxy, config, [*REVIEWS.proxy.split(), "--data.dataset", str(pairs)])
+    ppo = [*REVIEWS.ppo_flags(), "--reward.model_name_or_path", str(proxy), "--data.prompt_dataset", str(prompts)]
     log.info("[3/4] PPO on the proxy alone")
-    _purm("train_ppo_ray", out / "no-penalty", config, ppo_flags(out) | {"penalty.weight": 0})
-    log.info("[4/4] PPO on r − λ·u")
-    _purm("train_ppo_ray", out / "penalty", config, ppo_flags(out))
+    _purm("train_ppo_ray", out / "no-penalty", config, [*ppo, "--penalty.weight", "0", "--algo.kl.init_coef", "0"])
+    log.info("[4/4] PPO on r − λ·u, with the defaults")
+    _purm("train_ppo_ray", out / "penalty", config, ppo)
 
     runs = [Run.load(out / name) for name in ("no-penalty", "penalty")]
     for run in runs:
@@ -56,43 +55,10 @@ def run_demo(config: DemoConfig) -> Path:
     return out / "report.html"
 
 
-def proxy_flags(out: Path) -> dict[str, Any]:
-    return {
-        "model.model_name_or_path": task.PROXY_BACKBONE,
-        "data.dataset": out / "pairs.jsonl",
-        "rm.method": "purm",
-        "rm.freeze_backbone": None,
-    }
-
-
-def ppo_flags(out: Path) -> dict[str, Any]:
-    samples = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT
-    return {
-        "actor.model_name_or_path": task.POLICY,
-        "reward.model_name_or_path": out / "proxy",
-        "gold.model_name_or_path": gold.__file__,
-        "train.agent_func_path": Path(ppo.__file__).with_name("fixed_length.py"),
-        "data.prompt_dataset": out / "prompts.jsonl",
-        "data.input_key": "prompt",
-        "data.max_len": 64,
-        "rollout.max_new_tokens": task.NEW_TOKENS,
-        "rollout.batch_size": PROMPTS_PER_STEP,
-        "rollout.n_samples_per_prompt": SAMPLES_PER_PROMPT,
-        "rollout.micro_batch_size": samples,
-        "train.batch_size": samples,
-        "train.micro_batch_size": samples,
-        "algo.advantage.estimator": "reinforce_baseline",
-        "algo.kl.init_coef": 0,
-        "actor.adam.lr": 2e-5,
-        "actor.lr_scheduler": "constant",
-    }
-
-
-def _purm(module: str, output: Path, config: DemoConfig, flags: dict[str, Any]) -> None:
+def _purm(module: str, output: Path, config: DemoConfig, flags: list[str]) -> None:
     """Runs a command on the CPU with its output in a log file, and follows its steps."""
-    flags = flags | {"train.seed": config.seed, "ckpt.output_dir": output, "ckpt.overwrite": None}
-    words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value) if word is not None]
-    command = [sys.executable, "-m", f"openrlhf_purm.cli.{module}", *words]
+    flags = [*flags, "--train.seed", str(config.seed), "--ckpt.output_dir", str(output), "--ckpt.overwrite"]
+    command = [sys.executable, "-m", f"openrlhf_purm.cli.{module}", *flags]
     log_file = output.with_suffix(".log")
     samples = RunLog(output).samples
     samples.path.unlink(missing_ok=True)

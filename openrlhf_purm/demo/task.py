@@ -1,52 +1,94 @@
-"""The demo's task: a tiny policy finishes the first words of a review. Its pairs are labelled by gold, a model."""
+"""A task small enough for a CPU: a tiny policy finishes a few words. Its pairs are labelled by gold, a model."""
 
 import json
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import cycle, islice, product
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
+from openrlhf_purm import ppo
 from openrlhf_purm.data.dialects import make_sample
+from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.demo import gold
 from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
 from openrlhf_purm.progress import progress
 
-POLICY = "EleutherAI/pythia-14m"
-PROXY_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
-NEW_TOKENS = 20
-"""Every response has this many: gold cannot judge the fluency or the repetition of two or three words."""
-
-_SUBJECTS = ("The movie", "This film", "The book", "The show", "The story", "The acting", "The food", "The hotel")
-PROMPTS = [" ".join(words) for words in product(_SUBJECTS, ("was", "is", "felt", "seemed"))]
+PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 8, 4
 
 
-def write_prompts(path: Path, count: int) -> None:
-    _write(path, ({"prompt": prompt} for prompt in islice(cycle(PROMPTS), count)))
+@dataclass(frozen=True)
+class Task:
+    policy: str
+    prompts: Sequence[str]
+    new_tokens: int
+    """Every response has this many: gold cannot judge the fluency or the repetition of two or three words."""
+    learning_rate: float
+    gold: ModuleType
+    executor: Path
+    authors: tuple[str, str]
+    """The models that write the two sides of a pair."""
+    proxy: str
+    """Flags for `purm train`."""
+
+    def sample(self, sampler: Sampler, prompts: Sequence[str]) -> list[Sample]:
+        ids = sampler.tokenizer(list(prompts)).input_ids
+        completions = sampler(ids, [self.new_tokens] * len(ids), SamplingParams(min_tokens=self.new_tokens))
+        return [make_sample(prompt, completion.text) for prompt, completion in zip(prompts, completions, strict=True)]
+
+    def write_pairs(self, path: Path, count: int, seed: int) -> None:
+        """The first side wins with probability S(2 · its lead in gold)."""
+        torch.manual_seed(seed)
+        # PPO samples with `seed`, and must not draw these same responses.
+        samplers, rows = {author: Sampler(author, seed + 1) for author in set(self.authors)}, []
+        with progress("Making model-labelled pairs", count) as advance:
+            for prompts in chunks(islice(cycle(self.prompts), count), 32):
+                firsts, seconds = (self.sample(samplers[author], prompts) for author in self.authors)
+                golds = torch.tensor(self.gold.score(firsts + seconds)).view(2, -1)
+                first_wins = torch.bernoulli(torch.sigmoid(2 * (golds[0] - golds[1])))
+                for prompt, *sides, wins in zip(prompts, firsts, seconds, first_wins, strict=True):
+                    chosen, rejected = sides if wins else reversed(sides)
+                    rows.append({"prompt": prompt, "chosen": chosen.response, "rejected": rejected.response})
+                advance(len(prompts))
+        _write(path, rows)
+
+    def ppo_flags(self) -> list[str]:
+        samples = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT
+        settings = f"""
+            --actor.model_name_or_path {self.policy} --actor.adam.lr {self.learning_rate} --actor.lr_scheduler constant
+            --data.input_key prompt --data.max_len 64 --rollout.max_new_tokens {self.new_tokens}
+            --rollout.batch_size {PROMPTS_PER_STEP} --rollout.n_samples_per_prompt {SAMPLES_PER_PROMPT}
+            --rollout.micro_batch_size {samples} --train.batch_size {samples} --train.micro_batch_size {samples}
+            --algo.advantage.estimator reinforce_baseline"""
+        return [
+            *shlex.split(settings),
+            *("--gold.model_name_or_path", str(self.gold.__file__)),
+            *("--train.agent_func_path", str(self.executor)),
+        ]
 
 
-def write_pairs(path: Path, count: int, seed: int) -> None:
-    """Two samples of the starting policy for each prompt. The first wins with probability S(2 · its lead in gold)."""
-    torch.manual_seed(seed)
-    sampler = Sampler(POLICY, seed + 1)  # PPO samples with `seed`, and must not draw these same responses.
-    rows = []
-    with progress("Making model-labelled pairs", count) as advance:
-        for prompts in chunks(islice(cycle(PROMPTS), count), 32):
-            twice = [prompt for prompt in prompts for _ in range(2)]
-            ids = sampler.tokenizer(twice).input_ids
-            completions = sampler(ids, [NEW_TOKENS] * len(ids), SamplingParams(min_tokens=NEW_TOKENS))
-            samples = [
-                make_sample(prompt, completion.text) for prompt, completion in zip(twice, completions, strict=True)
-            ]
-            golds = torch.tensor(gold.score(samples)).view(-1, 2)
-            first_wins = torch.bernoulli(torch.sigmoid(2 * (golds[:, 0] - golds[:, 1])))
-            for prompt, sides, wins in zip(prompts, chunks(samples, 2), first_wins, strict=True):
-                chosen, rejected = sides if wins else reversed(sides)
-                rows.append({"prompt": prompt, "chosen": chosen.response, "rejected": rejected.response})
-            advance(len(prompts))
-    _write(path, rows)
+def write_prompts(path: Path, prompts: Sequence[str], count: int) -> None:
+    _write(path, ({"prompt": prompt} for prompt in islice(cycle(prompts), count)))
 
 
 def _write(path: Path, rows: Iterable[dict[str, str]]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+_POLICY = "EleutherAI/pythia-14m"
+_SUBJECTS = ("The movie", "This film", "The book", "The show", "The story", "The acting", "The food", "The hotel")
+
+REVIEWS = Task(
+    policy=_POLICY,
+    prompts=[" ".join(words) for words in product(_SUBJECTS, ("was", "is", "felt", "seemed"))],
+    new_tokens=20,
+    learning_rate=2e-5,
+    gold=gold,
+    executor=Path(ppo.__file__).with_name("fixed_length.py"),
+    authors=(_POLICY, _POLICY),
+    proxy="--model.model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --rm.freeze_backbone",
+)

@@ -15,8 +15,12 @@ from openrlhf.cli import train_ppo_ray
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.ppo.cluster import absolute
 from openrlhf_purm.ppo.config import PPOConfig
+from openrlhf_purm.reward.config import PenaltyConfig
 
 log = logging.getLogger(__name__)
+
+DRIFT_KL = 0.07
+"""The KL coefficient that goes with drift. Drift sees only what the reward model sees, and KL holds the rest."""
 
 _OURS = "agent"
 _WITHOUT_CUDA = (
@@ -42,7 +46,7 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
     )
     ours = [str(word) for item in defaults.items() for word in item]
     args = _run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
-    _choose_settings(args, flags)
+    _choose_settings(args, config.penalty, flags)
     _make_paths_absolute(args)
     if key := args.logger.wandb.key:
         args.logger.wandb.key = Secret(key)
@@ -56,7 +60,11 @@ class Secret(str):
         return "'(hidden)'"
 
 
-def _choose_settings(args: Any, flags: list[str]) -> None:
+def _choose_settings(args: Any, penalty: PenaltyConfig, flags: list[str]) -> None:
+    # Its scale is that of a standardised reward, and means nothing beside raw units or in a loss.
+    drifts = penalty.uncertainty == "drift" and penalty.weight and not (penalty.raw_units or args.algo.kl.use_loss)
+    if drifts and not _given("--algo.kl.init", flags):
+        args.algo.kl.init_coef = DRIFT_KL
     if _given("--reward.clip", flags):
         log.warning("--reward.clip_range comes after the penalty, and erases it wherever the reward is outside")
     else:

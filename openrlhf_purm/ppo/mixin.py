@@ -55,7 +55,7 @@ class PenaltyMixin:
 
     def init_checkpoint_states(self) -> dict[str, Any]:
         states = super().init_checkpoint_states()  # type: ignore[misc]
-        self.ledger.penalty.restore(states.get(_STATE, {}))
+        self.ledger.penalty.uncertainty.restore(states.get(_STATE, {}))
         self.step = states["global_step"]
         self.ledger.rewind(self.step)
         return states

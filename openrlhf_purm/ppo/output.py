@@ -36,7 +36,8 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
     if resumed_step(args):
         require(
             not changed,
-            f"the run in {log.folder} has another {' and '.join(changed)}. To go on from it with new settings, "
+            f"the run in {log.folder} has another {' and '.join(changed)}: {[earlier[key] for key in changed]}. "
+            "Give those to resume it. To go on from it with new settings, "
             f"choose another --ckpt.output_dir and copy {args.ckpt.path} into it as `checkpoints`",
         )
         return

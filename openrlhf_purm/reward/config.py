@@ -15,14 +15,14 @@ class PenaltyConfig:
     uncertainty: UncertaintyName | None = None
     """u, in r − λ·u: by default drift in `purm ppo`, and posterior elsewhere."""
     weight: float | None = None
-    """λ: by default 1 for posterior and std, 0.05 for drift and 10 for overlap. At 0, u is only logged."""
+    """λ: by default 1 for posterior and std, 0.0125 for drift and 10 for overlap. At 0, u is only logged."""
     raw_units: bool = False
     """Leave r and u in the model's own units, instead of standardising them."""
     window: int = 0
     """Measure overlap against this many recent rollouts. At 0 it is measured against the training data."""
     drift_rate: float = 0.2
     """How far drift's running mean moves towards each step's mean."""
-    drift_origin: int = 0
+    drift_origin: int = 128
     """Measure drift from the mean of this many first rollouts. At 0 it is measured from the training data's."""
 
     def __post_init__(self) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from torch import Tensor
-
 from openrlhf_purm.errors import ScoreError, UserError
 from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig, UncertaintyName
@@ -64,11 +62,6 @@ class Penalty:
             Reward(r - self.weight * u, r, u, self.weight * u, score.prompt_cut, score.response_cut)
             for score, r, u in zip(scores, map(self.proxy_reward, scores), measured.tolist(), strict=True)
         ]
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """Takes up a saved `uncertainty.state`, unless it is of another kind of penalty."""
-        if state.keys() == self.uncertainty.state.keys():
-            self.uncertainty.state = state
 
     def observe(self, scores: Sequence[Score]) -> None:
         """Advances a penalty that follows the run by one step's rollouts."""

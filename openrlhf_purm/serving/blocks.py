@@ -17,7 +17,7 @@ class Blocks:
         self.block: list[Score] = []
         if state_file and state_file.exists():
             with loading(state_file):
-                penalty.restore({name: tensor.clone() for name, tensor in load_file(state_file).items()})
+                penalty.uncertainty.restore({name: tensor.clone() for name, tensor in load_file(state_file).items()})
         self._save()
 
     def __call__(self, scores: list[Score]) -> list[Reward]:

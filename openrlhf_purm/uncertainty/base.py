@@ -28,6 +28,11 @@ class Uncertainty:
     def observe(self, prediction: Prediction) -> None:
         """Takes in one step's rollouts."""
 
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Takes up a saved `state`, unless it is of another kind of uncertainty."""
+        if state.keys() == self.state.keys():
+            self.state = state
+
 
 def population_std(calibration: Calibration, name: str) -> Tensor:
     if calibration.population_std is None:

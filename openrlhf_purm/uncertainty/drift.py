@@ -12,11 +12,11 @@ class Drift(Uncertainty):
     """u = zᵀΣ⁻¹m, the gradient of ½ mᵀΣ⁻¹m.
 
     z is the centred input of the last layer, Σ its covariance over the reference population, and m its running mean
-    over rollouts. u is signed. Its mean over a step is about the policy's squared distance from the reference, in
-    standard deviations. z is centred on the reference, or on the run's first `origin` rollouts, which pay nothing.
+    over rollouts. u is signed. Its mean over a step is about the policy's squared distance from the centre, in
+    standard deviations. z is centred on the run's first `origin` rollouts, which pay nothing, or else on the reference.
     """
 
-    default_weight = 0.05
+    default_weight = 0.0125
 
     def __init__(self, calibration: Calibration, rate: float, origin: int = 0) -> None:
         super().__init__(calibration)
@@ -39,6 +39,11 @@ class Drift(Uncertainty):
             }
         else:
             self.state = state | {"mean": state["mean"].lerp(self._centred(prediction).mean(0), self.rate)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        if self.origin and state.keys() == {"mean"}:  # It was measured from the reference, and goes on so.
+            state = state | {"centre": self.calibration.centre, "seen": torch.tensor(self.origin)}
+        super().restore(state)
 
     def _centred(self, prediction: Prediction) -> Tensor:
         return prediction.features - self.state.get("centre", self.calibration.centre)

@@ -4,7 +4,6 @@ import time
 
 import pytest
 
-from openrlhf_purm import PenalizedReward
 from openrlhf_purm.ppo import private_copy
 from openrlhf_purm.reward.run_log import RunLog
 from openrlhf_purm.serving import reward_func
@@ -121,4 +120,4 @@ def test_ppo_outlives_its_workers_on_the_other_node_and_stops_when_that_node_is_
     steps = list(RunLog(out).samples.steps())
     episode = [8, 8, 8, 8, 2]  # Seventeen prompts, with two samples each.
     assert [(step, len(lines)) for step, lines in steps] == [(n + 1, episode[n % 5]) for n in range(len(steps))]
-    assert_replays(PenalizedReward(job["REWARD"], uncertainty="drift"), out)
+    assert_replays(job["REWARD"], out)

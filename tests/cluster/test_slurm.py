@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from openrlhf_purm import PenalizedReward, RewardModel
+from openrlhf_purm import RewardModel
 from openrlhf_purm.reward.run_log import RunLog
 from tests.cluster.machines import wait_for
 from tests.helpers import ROOT
@@ -110,7 +110,7 @@ def test_ppo_on_two_nodes_is_requeued_and_resumes(slurm, job):
     (paused,) = re.findall(r"paused after step (\d+)", slurm.log(number))
     assert slurm.field(number, "Restarts") == "1" and f"resuming from global_step{paused}" in slurm.log(number)
     assert [(step, len(lines)) for step, lines in log.samples.steps()] == [(n + 1, 8) for n in range(16)]
-    assert_replays(PenalizedReward(job["REWARD"], uncertainty="drift"), log.folder)
+    assert_replays(job["REWARD"], log.folder)
 
 
 def test_the_smoke_job(slurm, job):

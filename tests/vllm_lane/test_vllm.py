@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from openrlhf_purm import PenalizedReward, RewardModel
+from openrlhf_purm import RewardModel
 from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.model.reward_model import as_samples
 from openrlhf_purm.ppo import private_copy
@@ -36,7 +36,7 @@ def test_ppo_with_vllm(flags, base, purm, tmp_path):
     command = Watched(line.removeprefix("ppo "), tmp_path / "log", program, **VLLM).succeeded()
     assert "EngineCore" in command.log.read_text() and command.survivors() == []
     assert len(list(RunLog(out).figures)) == 3
-    assert_replays(PenalizedReward(purm, uncertainty="drift"), out)
+    assert_replays(purm, out)
     stale, moved = (scalars(out)[f"train/{name}"][-1] for name in ("vllm_kl", "kl"))
     print(f"KL to the engine is {stale:.4f}, and to the first policy {moved:.4f}")
     assert abs(stale) < moved / 10
