@@ -1,5 +1,8 @@
 """PURM's uncertainty: how much a sample's reward distribution overlaps those of a population."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,7 @@ from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.uncertainty.base import Uncertainty, population_std
 from openrlhf_purm.uncertainty.calibration import Calibration
 
+NODES = 2048
 WARM_UP = 100
 """A rolling window gives no penalty until it has seen this many rollouts."""
 
@@ -20,7 +24,9 @@ def bhattacharyya(mean1: Tensor, std1: Tensor, mean2: Tensor, std2: Tensor) -> T
 class Overlap(Uncertainty):
     """u = the mean BC with a population, between 0 and 1.
 
-    The population is the last `window` rollouts, or the stored one if `window` is 0.
+    The population is the last `window` rollouts, or the stored one if `window` is 0. BC is ∫ √p √q, so the population
+    enters only through Σ √q, which is kept on a grid: the cost does not grow with it. The few distributions that are
+    too narrow or too far out for the grid are compared one by one.
     """
 
     default_weight = 10.0
@@ -29,18 +35,65 @@ class Overlap(Uncertainty):
         super().__init__(calibration)
         self.window = window
         self.stored = torch.stack([calibration.population_mean, population_std(calibration, "overlap")])
+        reach = float(16 * calibration.reward_std + 8 * self.stored[1].median())
+        self.grid, self.spacing = (
+            calibration.reward_mean + torch.linspace(-reach, reach, NODES),
+            2 * reach / (NODES - 1),
+        )
         self.state = {"window": torch.empty(2, 0)} if window else {}
+        self.restore(self.state)
+
+    @property
+    def population(self) -> Tensor:
+        """[2, n] Means and standard deviations, the oldest first."""
+        return self.state.get("window", self.stored)
 
     def __call__(self, prediction: Prediction) -> Tensor:
-        assert prediction.std is not None
-        means, stds = self.state.get("window", self.stored)
-        if len(means) < min(self.window, WARM_UP):
+        size, new = self.population.shape[1], _distributions(prediction)
+        if size < min(self.window, WARM_UP):
             return torch.zeros_like(prediction.mean)
-        blocks = torch.stack([prediction.mean, prediction.std])[..., None].split(max(1, 2**18 // len(means)), dim=1)
-        return torch.cat([bhattacharyya(mean, std, means, stds).mean(-1) for mean, std in blocks])
+        fits, totals = self._fits(new), torch.empty_like(prediction.mean)
+        on_grid = torch.cat([roots @ self.roots.float() for roots in self._roots(new[:, fits])])
+        totals[fits] = on_grid + _summed(new[:, fits], self.misfits)
+        totals[~fits] = _summed(new[:, ~fits], self.population)
+        return (totals / size).clamp(0, 1)
 
     def observe(self, prediction: Prediction) -> None:
-        assert prediction.std is not None
         if self.window:
-            seen = torch.cat([self.state["window"], torch.stack([prediction.mean, prediction.std])], dim=1)
+            new = _distributions(prediction)
+            seen = torch.cat([self.population, new], dim=1)
             self.state = {"window": seen[:, -self.window :]}
+            self._update(new, gone=seen[:, : -self.window])
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        super().restore(state)
+        self.roots, self.misfits = torch.zeros(NODES, dtype=torch.float64), torch.empty(2, 0)
+        self._update(self.population, gone=self.misfits)
+
+    def _update(self, new: Tensor, gone: Tensor) -> None:
+        for sign, changed in ((1, new), (-1, gone)):
+            for roots in self._roots(changed[:, self._fits(changed)]):
+                self.roots += sign * roots.sum(0)
+        misfits = torch.cat([self.misfits, new[:, ~self._fits(new)]], dim=1)
+        self.misfits = misfits[:, int((~self._fits(gone)).sum()) :]
+
+    def _fits(self, distributions: Tensor) -> Tensor:
+        """Within these bounds a sum over the grid is within 1e-4 of the integral."""
+        mean, std = distributions
+        return (std >= self.spacing) & (mean - 4 * std >= self.grid[0]) & (mean + 4 * std <= self.grid[-1])
+
+    def _roots(self, distributions: Tensor) -> Iterator[Tensor]:
+        """√(density · spacing) at each node, as [n, NODES] in blocks."""
+        for mean, std in distributions[..., None].split(256, dim=1):
+            exponent = -(((self.grid - mean) / (2 * std)) ** 2)
+            yield exponent.clamp(min=-40).exp() * (self.spacing / (std * math.sqrt(2 * math.pi))).sqrt()
+
+
+def _distributions(prediction: Prediction) -> Tensor:
+    assert prediction.std is not None
+    return torch.stack([prediction.mean, prediction.std])
+
+
+def _summed(new: Tensor, population: Tensor) -> Tensor:
+    blocks = new[..., None].split(max(1, 2**18 // max(1, population.shape[1])), dim=1)
+    return torch.cat([bhattacharyya(mean, std, *population).sum(-1) for mean, std in blocks])
