@@ -5,6 +5,8 @@ from statistics import fmean, stdev
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from openrlhf_purm import PenalizedReward, RewardModel, Sample
 from openrlhf_purm.data.layouts import read_pairs
@@ -73,6 +75,18 @@ def test_overlap_against_a_window_spares_the_first_99_and_forgets_the_oldest():
     torch.testing.assert_close(overlap(new), mean_overlap(new, seen[:100]), atol=1e-3, rtol=0)
     overlap.observe(seen[100:])
     torch.testing.assert_close(overlap(new), mean_overlap(new, seen[50:]), atol=1e-3, rtol=0)
+
+
+@given(st.integers(0, 99), st.floats(0, 2.5), st.floats(-5, 3))
+def test_overlap_is_exact_however_wide_narrow_or_far_the_rollouts_are(seed, log_spread, log_std):
+    normal = torch.randn(2, 400, generator=torch.Generator().manual_seed(seed))
+    seen = Prediction(normal[0] * 10**log_spread, normal.T, (log_std + normal[1]).exp())
+    overlap, resumed = Overlap(CALIBRATION, window=120), Overlap(CALIBRATION, window=120)
+    for part in (slice(50), slice(50, 300), slice(300, 400)):
+        overlap.observe(seen[part])
+    resumed.restore(overlap.state)
+    for found in (overlap(seen[-20:]), resumed(seen[-20:])):
+        torch.testing.assert_close(found, mean_overlap(seen[-20:], seen[-120:]), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("uncertainty", ["posterior", "std"])
@@ -144,6 +158,18 @@ def test_the_batcher_joins_requests_and_keeps_an_error_to_its_own():
     assert batches == [[1, 2, 4]]
     good, bad, also_good = asyncio.run(burst([[1], [0, 4], [2]]))
     assert (good, type(bad), also_good) == ([1], ZeroDivisionError, [0.5])
+
+
+def test_the_batcher_keeps_a_key_together_and_lets_none_starve_another():
+    batches = []
+
+    async def burst(words):
+        batcher = Batcher(lambda items: batches.append("".join(items)) or items, max_size=4, key=str.lower)
+        return await asyncio.gather(*(batcher([word]) for word in words))
+
+    assert asyncio.run(burst("abcdABCD")) == [[word] for word in "abcdABCD"]
+    asyncio.run(burst("aaaaaab"))
+    assert batches == ["aAbB", "cCdD", "aaaa", "baa"]
 
 
 def test_drift_from_the_first_rollouts_ignores_where_they_lie(purm):

@@ -1,8 +1,7 @@
 """Gathers concurrent requests into batches for one model."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -11,18 +10,25 @@ Out = TypeVar("Out")
 
 
 class Batcher(Generic[In, Out]):
-    """Each batch is whatever arrived while the last one ran, so a lone request never waits for company."""
+    """Each batch is whatever arrived while the last one ran, so a lone request never waits for company.
 
-    def __init__(self, function: Callable[[list[In]], Sequence[Out]], max_size: int = 512) -> None:
-        self.function = function
-        self.max_size = max_size
-        self.waiting: deque[tuple[list[In], asyncio.Future[list[Out]]]] = deque()
+    Requests whose first items have the same `key` go into the same batch, however far apart they came.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[In]], Sequence[Out]],
+        max_size: int = 512,
+        key: Callable[[In], Hashable] | None = None,
+    ) -> None:
+        self.function, self.max_size, self.key = function, max_size, key
+        self.waiting: dict[Hashable, list[tuple[list[In], asyncio.Future[list[Out]]]]] = {}
         self._thread = ThreadPoolExecutor(1)
         self._task: asyncio.Task[None] | None = None
 
     async def __call__(self, items: Sequence[In]) -> list[Out]:
         future: asyncio.Future[list[Out]] = asyncio.get_running_loop().create_future()
-        self.waiting.append((list(items), future))
+        self.waiting.setdefault(self.key(items[0]) if self.key and items else future, []).append((list(items), future))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
         return await future
@@ -31,8 +37,13 @@ class Batcher(Generic[In, Out]):
         while self.waiting:
             batch, size = [], 0
             while self.waiting and size < self.max_size:
-                batch.append(self.waiting.popleft())
+                key, alike = next(iter(self.waiting.items()))
+                batch.append(alike.pop(0))
                 size += len(batch[-1][0])
+                if not alike:
+                    del self.waiting[key]
+            if alike:  # The rest go to the back, so that no key starves another.
+                self.waiting[key] = self.waiting.pop(key)
             await self._answer(batch)
 
     async def _answer(self, batch: list[tuple[list[In], asyncio.Future[list[Out]]]]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from operator import attrgetter
 from typing import Any
 
 from openrlhf_purm.data.queries import QueryParser
@@ -31,9 +32,11 @@ class RewardService:
         model = RewardModel.from_pretrained(config.reward.model_name_or_path, runtime=config.reward)
         penalty = Penalty(model.calibration, config.penalty)
         price = Blocks(penalty, config.block_size, config.state_file) if penalty.follows_run else penalty
-        self.proxy = Batcher(watchdog(config.limit.batch_seconds)(lambda samples: price(model.score(samples))))
+        score = watchdog(config.limit.batch_seconds)(lambda samples: price(model.score(samples)))
+        prompt = attrgetter("prompt")  # OpenRLHF sends each sample as it finishes, in no order.
+        self.proxy = Batcher(score, key=prompt)
         gold = config.gold.model_name_or_path
-        self.gold = Batcher(Gold.load(gold, config.gold)) if gold else None
+        self.gold = Batcher(Gold.load(gold, config.gold), key=prompt) if gold else None
         tokenizers = [model.tokenizer]
         if policy := config.actor.model_name_or_path:
             tokenizers.insert(0, load_tokenizer(policy, trust_remote_code=False))
