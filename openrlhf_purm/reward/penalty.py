@@ -37,7 +37,8 @@ class Penalty:
         name = config.uncertainty or default
         self.uncertainty = _build(name, calibration, config)
         self.weight = self.uncertainty.default_weight if config.weight is None else config.weight
-        self.config = replace(config, uncertainty=name, weight=self.weight)
+        origin = config.drift_origin if name == "drift" else 0
+        self.config = replace(config, uncertainty=name, weight=self.weight, drift_origin=origin)
 
     def __str__(self) -> str:
         window = f" (window {self.config.window:,})" if "window" in self.uncertainty.state else ""
