@@ -13,9 +13,10 @@ from pathlib import Path
 import httpx
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from openrlhf_purm.cli.main import COMMANDS
+from tests.backbones import tiny_config
 
 ROOT = Path(__file__).parent.parent
 PURM = str(Path(sys.executable).with_name("purm"))
@@ -26,25 +27,6 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD = ["great", "wonderful", "kind", "clear"]
 BAD = ["awful", "rude", "broken", "wrong"]
 FILLER = ["the", "answer", "seems", "to", "be", "quite", "really", "very", "and", "so"]
-
-
-def tiny_config(model_type, vocab_size=100, **overrides):
-    sizes = {
-        "vocab_size": vocab_size,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "initializer_range": 0.1,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    if model_type in ("gpt_neox", "gpt2"):
-        del sizes["num_key_value_heads"], sizes["head_dim"]
-    return AutoConfig.for_model(model_type, **sizes | overrides)
 
 
 def save_backbone(folder, model_type, tokenizer_name, **overrides):

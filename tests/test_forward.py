@@ -1,50 +1,28 @@
 """The fast forward pass against a plain one, a sequence at a time."""
 
-import copy
-import random
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerate import dispatch_model
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModel
+from peft import LoraConfig, get_peft_model
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.errors import ScoreError
-from openrlhf_purm.model import forward
+from openrlhf_purm.model import attention, forward, reward_model
+from openrlhf_purm.model.attention import Bucketed, Ragged, best_kernel
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.packing import Packing, packed_batches
 from openrlhf_purm.onednn import fast_linears
-from tests.helpers import means, tiny_config
+from openrlhf_purm.training.finetune import recompute_layers
+from tests.backbones import both, plain, rollouts
+from tests.helpers import means
 
+CPU = torch.device("cpu")
 token_lists = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=40), min_size=1, max_size=12)
-
-
-def plain(backbone, sequences, pooling):
-    states = [backbone(input_ids=torch.tensor([ids])).last_hidden_state[0] for ids in sequences]
-    return torch.stack([state[-1] if pooling == "last" else state.mean(0) for state in states])
-
-
-def both(model_type, **overrides):
-    torch.manual_seed(0)
-    reference = AutoModel.from_config(tiny_config(model_type, **overrides), attn_implementation="eager").eval()
-    fast = copy.deepcopy(reference)
-    pooling = forward.default_pooling(model_type)
-    forward.choose_attention(fast, pooling, max_len=256)
-    return reference, fast, pooling
-
-
-def rollouts():
-    """Prompts after one system prompt, each with several responses; also a repeat, a prefix and a lone token."""
-    rng = random.Random(0)
-
-    def tokens(low, high):
-        return [rng.randrange(3, 100) for _ in range(rng.randint(low, high))]
-
-    system = tokens(5, 5)
-    sequences = [prompt + tokens(1, 30) for prompt in (system + tokens(1, 60) for _ in range(4)) for _ in range(3)]
-    return [*sequences, sequences[0], sequences[4][:-2], [7]]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +78,7 @@ def test_any_tree_of_prefixes_equals_the_plain_pass(sequences):
 @given(token_lists)
 def test_each_distinct_prefix_is_one_token_of_the_row(sequences):
     prefixes = {tuple(ids[:end]) for ids in sequences for end in range(1, len(ids) + 1)}
-    assert Packing.of(sequences, torch.device("cpu")).input_ids.numel() == len(prefixes)
+    assert Packing.of(sequences, CPU).input_ids.numel() == len(prefixes)
 
 
 @given(token_lists, st.integers(1, 100))
@@ -108,14 +86,91 @@ def test_batches_hold_every_sequence_once_within_the_budget(sequences, budget):
     batches = list(packed_batches(sequences, budget))
     assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
     for batch in batches:
-        tokens = Packing.of([sequences[index] for index in batch], torch.device("cpu")).input_ids.numel()
+        tokens = Packing.of([sequences[index] for index in batch], CPU).input_ids.numel()
         assert len(batch) == 1 or tokens <= 2 * budget
 
 
 def test_long_inputs_build_no_mask_over_the_whole_row():
     prompt = list(range(8000))
-    packing = Packing.of([prompt + [1] * 50, prompt + [2] * 50, prompt[::-1]], torch.device("cpu"))
-    assert sum(bucket.mask.numel() for bucket in packing.buckets if bucket.mask is not None) == 50 * 8050
+    packing = Packing.of([prompt + [1] * 50, prompt + [2] * 50, prompt[::-1]], CPU)
+    masks = Bucketed(packing.everywhere.spans, CPU).masks
+    assert sum(mask.numel() for mask in masks if mask is not None) == 50 * 8050
+
+
+def test_the_last_layer_works_only_at_the_ends_unless_every_state_is_wanted():
+    reference, fast, pooling = both("llama")
+    sequences, rows = rollouts(), []
+    fast.layers[-1].mlp.up_proj.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
+    forward.run(fast, sequences, pooling)
+    result = forward.run(fast, sequences, pooling, every_state=True)
+    assert rows == [len(set(map(tuple, sequences))), len(result.states)]
+    expected = reference(input_ids=torch.tensor(sequences[:1])).last_hidden_state[0]
+    torch.testing.assert_close(result.states[result.places[0]], expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "gemma2", "mistral", "gpt_neox"])
+def test_lora_with_gradient_checkpointing_equals_the_plain_pass(model_type, reentrant):
+    reference, fast, pooling = both(model_type)
+    for backbone in (reference, fast):
+        torch.manual_seed(1)
+        get_peft_model(backbone, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    recompute_layers(fast.train(), reentrant)
+    sequences = rollouts()
+    with fast_linears(fast):
+        found = forward.run(fast, sequences, pooling).pooled
+        forward.run(fast, [[5, 6, 7]], pooling)  # Another pass comes between the first and its recomputation.
+    expected = plain(reference, sequences, pooling)
+    torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-4)
+    assert_same_gradients(fast, found, reference, expected)
+
+
+def flash_on_a_cpu(query, key, value, query_starts, key_starts, *rest, aligned=True, scale):
+    """What FlashAttention documents. torch's own check of the arguments runs on tensors that hold nothing."""
+    empty = (tensor.detach().to("meta") for tensor in (query, key, value, query_starts, key_starts))
+    torch.ops.aten._flash_attention_forward(*empty, *rest, scale=scale)
+    queries, keys, values = (
+        query.split(query_starts.diff().tolist()),
+        *(states.split(key_starts.diff().tolist()) for states in (key, value)),
+    )
+    outputs = []
+    for q, k, v in zip(queries, keys, values, strict=True):
+        assert len(q) <= rest[0] and len(k) <= rest[1] and query_starts.dtype == key_starts.dtype == torch.int32
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril((len(k) - len(q)) * aligned)
+        q, k, v = (states.transpose(0, 1) for states in (q, k, v))
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return (torch.cat(outputs),)
+
+
+@pytest.mark.parametrize(("aligned", "kernel"), [(True, Ragged), (False, Bucketed)])
+def test_the_variable_length_path_is_exact_or_is_not_taken(monkeypatch, request, aligned, kernel):
+    monkeypatch.setattr(attention, "_flash", partial(flash_on_a_cpu, aligned=aligned))
+    best_kernel.cache_clear()
+    request.addfinalizer(best_kernel.cache_clear)
+    assert best_kernel(CPU, torch.float32, 4, 2, 8) is kernel
+    reference, fast, pooling = both("llama")
+    expected, found = plain(reference, rollouts(), pooling), forward.run(fast, rollouts(), pooling).pooled
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert_same_gradients(fast, found, reference, expected)
+
+
+@torch.no_grad()
+def test_compiled_layers_serve_every_length_without_compiling_again():
+    reference, fast, pooling = both("llama", num_hidden_layers=3)
+    forward.compile_layers(fast)
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        forward.run(fast, rollouts(), pooling)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            found = forward.run(fast, rollouts()[:5], pooling).pooled
+    torch.testing.assert_close(found, plain(reference, rollouts()[:5], pooling), atol=2e-5, rtol=1e-4)
+
+
+def test_scores_keep_their_order_across_parts(purm, monkeypatch):
+    model = RewardModel.from_pretrained(purm)
+    samples = [f"Question {n % 4}" for n in range(11)], [f"great {n}" for n in range(11)]
+    expected = [means(model, [prompt], [response])[0] for prompt, response in zip(*samples, strict=True)]
+    monkeypatch.setattr(reward_model, "SCORED_AT_ONCE", 3)
+    assert means(model, *samples) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_model_under_accelerates_hooks_gives_the_same_states(tmp_path):

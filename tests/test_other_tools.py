@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from openrlhf_purm import PenalizedReward, RewardModel
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.ppo import private_copy
-from tests.helpers import MINILM, PYTHIA, SMOL, call, means, save_backbone, tiny_config, train_rm
+from tests.backbones import tiny_config
+from tests.helpers import MINILM, PYTHIA, SMOL, call, means, save_backbone, train_rm
 
 PROMPTS, RESPONSES = ["Hi", "Why is that?", "Hi"], ["great kind", "so awful", "The answer seems to be quite clear."]
 

@@ -15,5 +15,7 @@ class RuntimeConfig:
     """The backbone's type. auto is bf16 on a GPU and fp32 on a CPU. The head is always fp32."""
     batch_tokens: int | None = None
     """Tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
+    compile: bool = False
+    """Compile the layers with torch.compile. The first batches then take much longer."""
     trust_remote_code: bool = False
     """Run the Python code that a model's repository ships."""

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from openrlhf_purm.data.rendering import Tokens
+from openrlhf_purm.model.last_layer import skip_unread
 from openrlhf_purm.model.packing import ATTENTION, Packing, packed_batches
 
 PACKABLE = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3", "smollm3")
@@ -27,9 +28,21 @@ def choose_attention(backbone: Any, pooling: str, max_len: int) -> None:
     window = getattr(config, "sliding_window", None) or max_len
     causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
     if config.model_type in PACKABLE and pooling == "last" and window >= max_len and causal:
-        backbone.set_attn_implementation(ATTENTION)
+        if not is_packed(backbone):
+            backbone.set_attn_implementation(ATTENTION)
+            skip_unread(layers(backbone)[-1])
     elif getattr(config, "attn_logit_softcapping", None):  # SDPA would silently skip the cap.
         backbone.set_attn_implementation("eager")
+
+
+def layers(backbone: Any) -> torch.nn.ModuleList:
+    return max((part for part in backbone.modules() if isinstance(part, torch.nn.ModuleList)), key=len)
+
+
+def compile_layers(backbone: Any) -> None:
+    """Layers of one class share their compiled code. The last is left out: its hooks would need more of their own."""
+    for layer in list(layers(backbone))[:-1]:
+        layer.compile(dynamic=True)
 
 
 def is_packed(backbone: Any) -> bool:
@@ -45,19 +58,23 @@ class Pass(NamedTuple):
     pooled: Tensor
     """[n, width] in fp32."""
     states: Tensor
-    """[tokens, width] The last hidden states."""
-    places: Sequence[Sequence[int]]
+    """[tokens, width] The last hidden states. Without `every_state`, only the pooled ones may be right."""
+    places: Sequence[Any]
     """For each sequence, the rows of `states` that hold its tokens."""
 
 
-def run(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Pass:
+def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: bool = False) -> Pass:
     """One pass of the backbone."""
     device = backbone.device
     if is_packed(backbone):
         packing = Packing.of(sequences, device)
-        output = backbone(input_ids=packing.input_ids, position_ids=packing.position_ids, packing=packing)
-        states = output.last_hidden_state[0]
-        return Pass(states[[int(path[-1]) for path in packing.paths]].float(), states, packing.paths)
+        states = backbone(
+            input_ids=packing.input_ids,
+            position_ids=packing.position_ids,
+            attention=packing.everywhere,
+            last_attention=packing.everywhere if every_state else packing.at_ends,
+        ).last_hidden_state[0]
+        return Pass(states.to(device)[packing.ends].float(), states, packing.paths)
 
     pad = getattr(backbone.config, "pad_token_id", None) or 0
     input_ids = pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True, padding_value=pad).to(device)

@@ -3,7 +3,8 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +14,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
 
 from openrlhf_purm.data.dialects import make_sample
-from openrlhf_purm.data.rendering import Renderer, Tokens, choose_template, end_at_last_token
+from openrlhf_purm.data.rendering import Rendered, Renderer, Tokens, choose_template, end_at_last_token
 from openrlhf_purm.data.sample import Sample, read_messages
+from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.errors import ScoreError, UserError, require
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
@@ -32,6 +34,7 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 log = logging.getLogger(__name__)
 
 DEFAULT_RUNTIME = RuntimeConfig()
+SCORED_AT_ONCE = 512
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
@@ -154,6 +157,8 @@ class RewardModel(PreTrainedModel):
         self.batch_tokens = runtime.batch_tokens
         for backbone in self.backbones:
             forward.choose_attention(backbone, self.config.pooling, self.config.max_len)
+            if runtime.compile:
+                forward.compile_layers(backbone)
         if move and runtime.device == SHARDED:
             self._shard(device_of(runtime))
         elif move:
@@ -191,28 +196,29 @@ class RewardModel(PreTrainedModel):
     def standardize(self, states: Tensor) -> Tensor:
         return (states - self.feature_shift) / self.feature_scale
 
-    def forward(self, sequences: Sequence[Tokens]) -> Pass:
+    def forward(self, sequences: Sequence[Tokens], every_state: bool = False) -> Pass:
         """One pass of each backbone. An ensemble's pooled states stand side by side."""
-        passes = [forward.run(backbone, sequences, self.config.pooling) for backbone in self.backbones]
+        passes = [forward.run(backbone, sequences, self.config.pooling, every_state) for backbone in self.backbones]
         return passes[0]._replace(pooled=torch.cat([one.pooled for one in passes], dim=1))
 
     @torch.no_grad()
     def embed(self, sequences: Sequence[Tokens], progress: Callable[[int], object] = int) -> Tensor:
-        """[n, width] The backbone's pooled states, computed in batches."""
-        states = torch.empty(len(sequences), len(self.feature_shift), device=self.feature_shift.device)
+        """[n, width] The backbone's pooled states. Each batch is laid out while a GPU works on the one before."""
+        states, order = [self.feature_shift.new_empty(0, len(self.feature_shift))], []
         waiting = list(forward.batches(self.backbone, sequences, self.token_budget))[::-1]
         while waiting:
             batch = waiting.pop()
             try:
                 with fast_linears(self.backbone):
-                    states[batch] = self([sequences[i] for i in batch]).pooled.to(states.device)
+                    states.append(self([sequences[i] for i in batch]).pooled.to(states[0].device))
+                order += batch
                 progress(len(batch))
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise ScoreError(f"out of memory on one sample of {len(sequences[batch[0]]):,} tokens") from None
                 log.warning(f"out of memory on {len(batch)} samples, so they are split. Lower --reward.batch_tokens")
                 waiting += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
-        return states
+        return torch.cat(states)[torch.tensor(order).argsort()]
 
     @torch.no_grad()
     def predict(self, states: Tensor) -> Prediction:
@@ -226,8 +232,15 @@ class RewardModel(PreTrainedModel):
         Without `responses`, each item is a whole conversation: a `Sample`, or messages that end with the response.
         A response too long for one pass is read in windows, and gets the reward of its worst.
         """
-        samples = as_samples(prompts, responses)
-        rendered = self.render(samples)
+        samples, scores = as_samples(prompts, responses), dict[int, Score]()
+        # Samples of one prompt stay together, and the next part is tokenized while this one is computed.
+        parts = list(chunks(sorted(range(len(samples)), key=lambda index: samples[index].prompt), SCORED_AT_ONCE))
+        groups = [[samples[index] for index in part] for part in parts]
+        for part, group, rendered in zip(parts, groups, _one_ahead(self.render, groups), strict=True):
+            scores.update(zip(part, self._score(group, rendered), strict=True))
+        return [scores[index] for index in range(len(samples))]
+
+    def _score(self, samples: list[Sample], rendered: list[Rendered]) -> list[Score]:
         prediction = self.predict(self.embed([window for item in rendered for window in item.windows]))
         stds = [None] * len(prediction.mean) if prediction.std is None else prediction.std.tolist()
         values = [prediction.mean, prediction.features] + ([] if prediction.std is None else [prediction.std])
@@ -245,6 +258,14 @@ class RewardModel(PreTrainedModel):
             mean, raw_mean = min(means[first:end]), min(raw[first:end])
             scores.append(Score(mean, raw_mean, stds[first], features[first], item.prompt_cut, item.response_cut))
         return scores
+
+
+def _one_ahead(render: Renderer, groups: list[list[Sample]]) -> Iterator[list[Rendered]]:
+    with ThreadPoolExecutor(1) as thread:
+        coming = [thread.submit(render, group) for group in groups[:1]]
+        for number in range(1, len(groups) + 1):
+            coming += [thread.submit(render, group) for group in groups[number : number + 1]]
+            yield coming.pop(0).result()
 
 
 def as_samples(prompts: Sequence[Any], responses: Sequence[str] | None) -> list[Sample]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback, TrainerCallback
 
 from openrlhf_purm.data.rendering import shared_length
-from openrlhf_purm.errors import PAUSE_FILE, Paused, require
+from openrlhf_purm.errors import PAUSE_FILE, Paused, UserError, first_line, require
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.training import launch
-from openrlhf_purm.training.config import TrainConfig
+from openrlhf_purm.training.config import LoraConfig, TrainConfig
 from openrlhf_purm.training.objective import Objective, Rows
 from openrlhf_purm.training.resume import SAVED, latest_state, tidy
 
@@ -94,8 +96,7 @@ class Pauser(TrainerCallback):
 def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) -> dict[str, Tensor] | None:
     """Trains `model` in place. Under DeepSpeed, which owns the weights from then on, rank 0 gets them back whole."""
     for backbone in model.backbones if config.model.gradient_checkpointing_enable else ():
-        backbone.gradient_checkpointing_enable({"use_reentrant": config.model.gradient_checkpointing_reentrant})
-        backbone.enable_input_require_grads()
+        recompute_layers(backbone, config.model.gradient_checkpointing_reentrant)
     pauser = Pauser(config.ckpt.output_dir / PAUSE_FILE)
     trainer = PairTrainer(
         Objective(model, config.model.model_name_or_path),
@@ -121,6 +122,27 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
     weights = trainer.accelerator.get_state_dict(trainer.deepspeed) or {}
     trainer.deepspeed.destroy()
     return {name.removeprefix("model."): tensor for name, tensor in weights.items() if name.startswith("model.")}
+
+
+def add_adapters(model: RewardModel, lora: LoraConfig) -> list[Any]:
+    """Puts LoRA adapters into the backbones' own layers, and returns peft's handles on them."""
+    if not lora.rank:
+        return []
+    import peft
+
+    targets = "all-linear" if lora.target_modules == ("all-linear",) else list(lora.target_modules)
+    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "target_modules": targets}
+    try:
+        return [peft.get_peft_model(backbone, peft.LoraConfig(**settings)) for backbone in model.backbones]
+    except ValueError as error:
+        raise UserError(f"--ds.lora.target_modules: {first_line(error)}") from None
+
+
+def recompute_layers(backbone: Any, reentrant: bool) -> None:
+    """Gradient checkpointing. A layer is run again in the backward pass, and must save the same tensors both times."""
+    same_kernels = {} if reentrant else {"context_fn": lambda: (nullcontext(), fast_linears(backbone))}
+    backbone.gradient_checkpointing_enable({"use_reentrant": reentrant} | same_kernels)
+    backbone.enable_input_require_grads()
 
 
 def _collate(rows: Rows) -> dict[str, Rows]:

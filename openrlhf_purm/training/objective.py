@@ -1,6 +1,5 @@
 """The loss that fine-tuning minimises."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,9 +29,8 @@ class Objective(nn.Module):
     def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
         model = self.model
         sequences = [row[side] for row in rows for side in ("chosen", "rejected")]
-        # A checkpointed layer is run again outside this block, and must save the same tensors both times.
-        with nullcontext() if model.backbone.is_gradient_checkpointing else fast_linears(model.backbone):
-            result: Pass = model(sequences)
+        with fast_linears(model.backbone):
+            result: Pass = model(sequences, every_state=bool(self.language))
         device = result.pooled.device
         target, margin, index = (
             torch.tensor([row[key] for row in rows], device=device) for key in ("target", "margin", "index")

@@ -9,25 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import SchedulerType, set_seed
+from transformers import SchedulerType
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
-from openrlhf_purm.errors import UserError, first_line, require
+from openrlhf_purm.errors import require
 from openrlhf_purm.lock import locked
 from openrlhf_purm.methods import uses_language_loss
 from openrlhf_purm.model.checkpoint import CONFIG_FILE, check_output
-from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.model.forward import is_packed
-from openrlhf_purm.model.importing import identify
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.training import launch
 from openrlhf_purm.training.calibrate import finish, reference_states
 from openrlhf_purm.training.config import EvalConfig, TrainConfig
 from openrlhf_purm.training.frozen import fit_head
+from openrlhf_purm.training.new_model import new_model
 from openrlhf_purm.training.resume import claim_output
 from openrlhf_purm.training.states import compute_states
 
@@ -49,7 +47,7 @@ def _train(config: TrainConfig) -> RewardModel | None:
         config = replace(config, ds=replace(config.ds, param_dtype="fp32"))
     resume = launch.gather(launch.is_main_rank() and claim_output(config))[0]
     config = replace(config, ckpt=replace(config.ckpt, load_enable=resume))
-    model, tally = _new_model(config), Tally()
+    model, tally = new_model(config), Tally()
     method, frozen = model.config.method, config.rm.freeze_backbone
     log.info(f"{method} on {'frozen ' * frozen}{config.model.model_name_or_path}")
     if frozen and uses_language_loss(method):
@@ -103,36 +101,8 @@ def _check(config: TrainConfig) -> None:
         next(read_pairs(config.eval.dataset, config.data, config.eval.split))
 
 
-def _new_model(config: TrainConfig) -> RewardModel:
-    set_seed(config.train.seed)
-    name, frozen = config.model.model_name_or_path, config.rm.freeze_backbone
-    method = "margin" if config.model.margin_loss_enable else config.rm.method
-    if frozen and method == "ensemble":
-        log.info("an ensemble's frozen backbones would all be the same, so its members share one")
-        method = "heads"
-    # Small updates vanish in 16-bit weights, so without DeepSpeed's fp32 copy the weights themselves are fp32.
-    in_place = not (frozen or config.ds.lora.rank or launch.launched())
-    runtime = RuntimeConfig(
-        dtype="fp32" if in_place else config.ds.param_dtype,
-        batch_tokens=config.train.batch_tokens,
-    )
-    text: dict[str, Any] = {"max_len": config.data.max_len, "chat_template": config.data.template}
-    if identify(name):
-        model = RewardModel.from_pretrained(name, runtime=runtime, **text)
-        require(config.rm.pooling in (None, model.config.pooling), f"--rm.pooling: {name} has its own")
-        model = model.with_method(method or model.config.method, config.rm.options)
-    else:
-        model = RewardModel.from_backbone(
-            name, method or "purm", config.rm.options, pooling=config.rm.pooling, runtime=runtime, **text
-        )
-    for backbone in model.backbones:
-        if config.ds.attn_implementation and not is_packed(backbone):
-            backbone.set_attn_implementation(config.ds.attn_implementation)
-    return model
-
-
 def _finetuned(model: RewardModel, data: Any, config: TrainConfig) -> RewardModel:
-    from openrlhf_purm.training.finetune import finetune
+    from openrlhf_purm.training.finetune import add_adapters, finetune
 
     if teacher := model.head.teacher:
         model, data, config = _taught(model.cpu(), teacher, data, config)
@@ -143,15 +113,15 @@ def _finetuned(model: RewardModel, data: Any, config: TrainConfig) -> RewardMode
             held_out = stack.enter_context(
                 tokenized(pairs, model.render, starts=uses_language_loss(model.config.method))
             )
-        adapters = _add_adapters(model, config)
+        adapters = add_adapters(model, config.ds.lora)
         weights = finetune(model, data, held_out, config)
     unset_hf_deepspeed_config()
     if not launch.is_main_rank():
         return model
     if weights is not None:
         gc.collect()
-        model = _new_model(config)
-        adapters = _add_adapters(model, config)
+        model = new_model(config)
+        adapters = add_adapters(model, config.ds.lora)
         model.load_state_dict(weights)
     for adapter in adapters:
         adapter.merge_and_unload()
@@ -166,24 +136,9 @@ def _taught(model: RewardModel, method: str, data: Any, config: TrainConfig) -> 
         train(replace(config, rm=replace(config.rm, method=method, options={}), ckpt=checkpoints, eval=EvalConfig()))
     launch.barrier()
     config = replace(config, model=replace(config.model, model_name_or_path=str(folder)))
-    teacher = _new_model(replace(config, rm=replace(config.rm, method=method, options={})))
+    teacher = new_model(replace(config, rm=replace(config.rm, method=method, options={})))
     share = compute_states(teacher, data.shard(launch.ranks(), launch.rank(), contiguous=True))
     targets = np.concatenate(launch.gather(share.log_probs(teacher).exp().numpy()))
     del teacher
     config = replace(config, rm=replace(config.rm, method=model.config.method))
-    return _new_model(config), data.remove_columns("target").add_column("target", targets), config
-
-
-def _add_adapters(model: RewardModel, config: TrainConfig) -> list[Any]:
-    """Puts LoRA adapters into the backbones' own layers, and returns peft's handles on them."""
-    lora = config.ds.lora
-    if not lora.rank:
-        return []
-    from peft import LoraConfig, get_peft_model
-
-    targets = "all-linear" if lora.target_modules == ("all-linear",) else list(lora.target_modules)
-    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "target_modules": targets}
-    try:
-        return [get_peft_model(backbone, LoraConfig(**settings)) for backbone in model.backbones]
-    except ValueError as error:
-        raise UserError(f"--ds.lora.target_modules: {first_line(error)}") from None
+    return new_model(config), data.remove_columns("target").add_column("target", targets), config

@@ -1,0 +1,122 @@
+"""Causal attention within a packed row. Each span's queries see its own keys, which other spans may share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+from math import ceil, log2
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    keys: np.ndarray
+    """The places of a sequence's tokens in the row."""
+    first: int
+    """The keys from this one on are also the queries."""
+
+    @property
+    def queries(self) -> np.ndarray:
+        return self.keys[self.first :]
+
+
+class Ragged:
+    """One call of FlashAttention's variable-length kernel, which lines a span's last query up with its last key."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        sides = [span.queries for span in spans], [span.keys for span in spans]
+        self.queries, self.keys = (torch.from_numpy(np.concatenate(side)).to(device) for side in sides)
+        self.starts = [torch.tensor([0, *accumulate(map(len, side))], dtype=torch.int32).to(device) for side in sides]
+        self.longest = [max(2, *map(len, side)) for side in sides]  # At 1 it would take its path for decoding.
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+        """[tokens, heads, size] each. Returns a row for each query, span after span."""
+        # Under autocast the rotary embedding gives fp32.
+        query, key = query.to(value.dtype).index_select(0, self.queries), key.to(value.dtype).index_select(0, self.keys)
+        value, causal, debug = value.index_select(0, self.keys), True, False
+        return _flash(query, key, value, *self.starts, *self.longest, dropout, causal, debug, scale=scale)[0]
+
+
+# torch's own `varlen_attn` wraps this, but its arguments differ between the releases that we support.
+_flash = torch.ops.aten._flash_attention_forward
+
+
+class Bucketed:
+    """A call of SDPA for each bucket of spans of similar shape. They are padded by repeating their last token."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for index, (keys, first) in enumerate(spans):
+            # With little shared, a causal call over the whole sequence is cheaper than a masked one over the rest.
+            buckets[_size_class(len(keys)), 0 if 2 * first < len(keys) else _size_class(len(keys) - first)].append(
+                index
+            )
+
+        self.masks: list[Tensor | None] = []
+        query_places, key_places, results, offset = [], [], {}, 0
+        for (_, masked), members in buckets.items():
+            key_places.append(_stack([spans[index].keys for index in members]))
+            positions = [np.arange(spans[index].first * bool(masked), len(spans[index].keys)) for index in members]
+            query_places.append(key_places[-1].gather(1, _stack(positions)))
+            columns = torch.arange(key_places[-1].shape[1], device=device)
+            self.masks.append(columns <= _stack(positions).to(device)[:, None, :, None] if masked else None)
+            for index, asked in zip(members, positions, strict=True):
+                results[index] = offset + np.flatnonzero(asked >= spans[index].first)
+                offset += query_places[-1].shape[1]
+        self.queries, self.keys = _Gather(query_places, device), _Gather(key_places, device)
+        self.results = torch.from_numpy(np.concatenate([results[index] for index in range(len(spans))])).to(device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+        """[tokens, heads, size] each. Returns a row for each query, span after span."""
+        outputs = []
+        for q, k, v, mask in zip(self.queries(query), self.keys(key), self.keys(value), self.masks, strict=True):
+            if q.is_cuda:  # CUDA's kernel for masks and for fp32 takes no grouped heads.
+                k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
+            output = F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self.results)
+
+
+class _Gather:
+    """One gather for all buckets, so that the backward pass has one scatter."""
+
+    def __init__(self, places: list[Tensor], device: torch.device) -> None:
+        self.shapes = [place.shape for place in places]
+        self.places = torch.cat([place.flatten() for place in places]).to(device)
+
+    def __call__(self, states: Tensor) -> list[Tensor]:
+        """[spans, heads, tokens, size] for each bucket."""
+        parts = states.index_select(0, self.places).split([shape.numel() for shape in self.shapes])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+def _size_class(length: int) -> int:
+    return ceil(3 * log2(max(length, 16)))
+
+
+def _stack(rows: list[np.ndarray]) -> Tensor:
+    columns = np.arange(max(map(len, rows)))
+    return torch.from_numpy(np.stack([row.take(columns, mode="clip") for row in rows]))
+
+
+Kernel = Ragged | Bucketed
+
+
+@cache
+def best_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> type[Kernel]:
+    """FlashAttention serves only some cards, types and sizes. It is used if it agrees with SDPA on a small row."""
+    spans = [Span(np.arange(9), 0), Span(np.r_[:6, 9:12], 6)]
+    rng = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(12, n, size, generator=rng).to(device, dtype) for n in (heads, key_heads, key_heads))
+    try:
+        found = Ragged(spans, device)(q, k, v, 0.0, None)
+    except RuntimeError:
+        return Bucketed
+    expected = Bucketed(spans, device)(q, k, v, 0.0, None)
+    return Ragged if torch.allclose(found.float(), expected.float(), atol=0.05) else Bucketed

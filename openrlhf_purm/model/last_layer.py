@@ -1,0 +1,44 @@
+"""Only a sequence's last state is read, so the last layer computes its query, output and MLP there alone."""
+
+import threading
+from typing import Any
+
+from torch import Tensor, nn
+
+_PER_TOKEN = ("self_attn.q_proj", "self_attn.o_proj", "attention.dense", "attn.c_proj", "mlp")
+"""The parts that no other token depends on, by their names in the packable decoders."""
+
+
+class _Pass(threading.local):
+    """transformers hands our arguments to the layer, but not on to its parts."""
+
+    rows: Tensor | None = None
+    tokens = 0
+
+
+_current = _Pass()
+
+
+def skip_unread(layer: nn.Module) -> None:
+    layer.register_forward_pre_hook(_enter, with_kwargs=True)
+    for name, part in layer.named_modules():
+        if name in _PER_TOKEN:
+            part.register_forward_pre_hook(_select)
+            part.register_forward_hook(_spread)
+
+
+def _enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Gradient checkpointing calls this again before it recomputes the layer."""
+    attention = kwargs.get("last_attention")
+    _current.rows, _current.tokens = attention and attention.rows, args[0].shape[1]
+    return args, kwargs | ({"attention": attention} if attention else {})
+
+
+def _select(_: nn.Module, args: tuple[Tensor]) -> Tensor | None:
+    return None if _current.rows is None else args[0].index_select(1, _current.rows.to(args[0].device))
+
+
+def _spread(_: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor | None:
+    if _current.rows is None:
+        return None
+    return output.new_zeros(1, _current.tokens, output.shape[-1]).index_copy(1, _current.rows.to(output.device), output)
