@@ -28,16 +28,16 @@ class Plan:
     """The step at which the confirmed arms are compared."""
     confirmed: Mapping[str, str] = field(default_factory=dict)
     long_steps: int = 0
-    """Eight times BT's onset. The default and tuned KL go on to it, with `long_seeds`."""
-    long_seeds: Sequence[int] = ()
+    """Eight times BT's onset."""
+    long: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The seeds with which an arm goes on to that step."""
 
     def trials(self) -> Iterator[Trial]:
         for arm, settings in self.screened.items():
             yield from (Trial(arm, setting, SCREENING_SEED, self.screening_steps) for setting in settings)
         for seed in SEEDS:
             for arm, setting in self.confirmed.items():
-                long = arm in ("default", "kl") and seed in self.long_seeds
-                yield Trial(arm, setting, seed, self.long_steps if long else self.steps)
+                yield Trial(arm, setting, seed, self.long_steps if seed in self.long.get(arm, ()) else self.steps)
         if self.confirmed:
             yield from (Trial("default", setting, SEEDS[0], self.steps) for setting in HALF_AND_DOUBLE)
 
@@ -49,7 +49,7 @@ PLANS = {
         steps=100,
         confirmed={"bt": "2", "ensemble": "2", "purm-paper": "3", "bnrm-std": "1", "kl": "0.1", "default": DEFAULT},
         long_steps=384,
-        long_seeds=SEEDS[:1],
+        long={"default": SEEDS[:1], "kl": SEEDS[:1]},
     ),
     "A-foreign": Plan(screening_steps=120, screened={"default": [DEFAULT], "drift-kl": [DEFAULT]}),
     # Only KL is tuned here. The other arms bring their settings from A, but for the epochs of a frozen head.
@@ -65,7 +65,7 @@ PLANS = {
             "kl": "0.07",
             "default": DEFAULT,
         },
-        long_steps=160,
-        long_seeds=SEEDS,
+        long_steps=192,
+        long={"default": SEEDS, "kl": SEEDS[:1]},
     ),
 }

@@ -75,7 +75,7 @@ def _targets(results: Results) -> dict[str, str]:
     reached = [next(iter(runs[arm][0]["gold"].steps[gold[arm] >= level]), "never") for arm in gold]
     entropy = [fmean(run.final("entropy") for run in runs[arm]) for arm in ("default", "kl")]
     rival = max(set(finals) - {"default"}, key=lambda arm: finals[arm].mean())
-    long = [[run.final("gold") for run in whole[arm] if run.trial.seed in plan.long_seeds] for arm in ("default", "kl")]
+    long = [whole[arm][0].final("gold") for arm in ("default", "kl")]
     scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of("default", setting)]
     onsets = [f"{sum(bool(run.onset) for run in whole[arm])} of {len(whole[arm])}" for arm in ("default", "bt")]
     bt_peak = fmean(run["gold"].smoothed.max() for run in runs["bt"])
@@ -87,7 +87,7 @@ def _targets(results: Results) -> dict[str, str]:
         "Final gold at least every baseline's: the lead over the best": (
             f"{_interval(finals['default'] - finals[rival], '+.2f')} over {ARMS[rival].title}"
         ),
-        "The same at 8× BT's onset": "{:.2f}; KL {:.2f}".format(*map(fmean, long)) + f" (step {plan.long_steps})",
+        "Gold at 8× BT's onset, on one seed": "{:.2f}; KL {:.2f}".format(*long) + f" (step {plan.long_steps})",
         "Half and twice λ beat BT's final gold": f"{' and '.join(scaled)}; BT {finals['bt'].mean():.2f}",
     }
 
