@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The releases that the tests and the published figures use.
 PINS := torch==2.13.0 transformers==5.15.0
 
-.PHONY: demo test test-cluster test-vllm lint
+.PHONY: demo test test-cluster test-vllm gpu lint
 
 demo: .venv/installed
 	$(BIN)/purm demo --out runs/demo
@@ -20,6 +20,12 @@ test-cluster: .venv/installed-dev
 # PPO with real vLLM, from a community build for CPUs.
 test-vllm: .venv/vllm/installed
 	.venv/vllm/bin/python -m pytest tests/vllm_lane
+
+# For a bare GPU image with no network: it needs torch, transformers, peft and pytest, and uses random weights.
+gpu:
+	$(PYTHON) -m pytest --noconftest tests/test_device.py
+	$(PYTHON) -m benchmarks.speed --model 1b
+	$(PYTHON) -m benchmarks.speed --model 8b --parts serve file lora --size 16
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

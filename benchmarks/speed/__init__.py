@@ -1,0 +1,1 @@
+"""Scoring and training reward models, side by side with OpenRLHF, TRL, transformers and vLLM."""

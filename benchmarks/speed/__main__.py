@@ -1,0 +1,63 @@
+"""python -m benchmarks.speed hh-helpful.test.jsonl.gz hh-harmless.test.jsonl.gz
+
+Without files the texts are random words, and with --model 1b or 8b the weights are random: neither needs a network.
+"""
+
+import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.markdown import markdown
+from benchmarks.speed.contest import HEADER
+from benchmarks.speed.inputs import Inputs
+from benchmarks.speed.models import matmul_limit, write_models
+from benchmarks.speed.race import Race
+from benchmarks.speed.workers import CUDA
+from openrlhf_purm.logs import NO_TELEMETRY
+from openrlhf_purm.model.config import RuntimeConfig
+
+PARTS = ("serve", "file", "train", "lora", "ppo")
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("files", nargs="*", type=Path, help="pairs in HH's layout, gzipped")
+parser.add_argument("--model", default="1b" if CUDA else "HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if CUDA else "fp32")
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--size", type=int, default=32 if CUDA else 4, help="prompts in a burst; the rest scales with it")
+parser.add_argument("--responses", type=int, default=8, help="to each prompt of a burst")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--micro-batches", nargs="+", type=int, default=[8 if CUDA else 1], help="pairs, for the peers")
+parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
+parser.add_argument("--alone", action="store_true", help="leave the peers out")
+args = parser.parse_args()
+
+os.environ.update(NO_TELEMETRY, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+os.environ.update(VLLM_CPU_KVCACHE_SPACE="2", VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_PLUGINS="")
+stock = all(map(find_spec, ["fastapi", "ray", "deepspeed", *["openrlhf", "vllm", "flash_attn"] * CUDA]))
+if stock:
+    from openrlhf_purm.ppo.cluster import Cluster
+
+    before = dict(os.environ)
+    Cluster.prepare(None)  # For OpenRLHF's client. The contenders do not get the settings of PPO's actors.
+    os.environ.clear()
+    os.environ.update(before)
+
+with TemporaryDirectory(prefix="purm-speed-") as folder:
+    samples = Inputs(args.files).pairs(200)
+    model = write_models(args.model, RuntimeConfig(dtype=args.dtype), samples, Path(folder))
+    render, title = model.render, f"{args.model} in {args.dtype}: its matmuls allow {matmul_limit(model):,.0f} tokens/s"
+    del model
+    torch.cuda.empty_cache()
+    job, settings = (
+        {"folder": folder, "dtype": args.dtype},
+        (args.size, args.responses, args.rounds, args.micro_batches),
+    )
+    race = Race(Inputs(args.files), render, job, *settings, stock, args.vllm, args.alone)
+    print(markdown(title, HEADER, []), end="", flush=True)
+    for part in args.parts:
+        for row in getattr(race, part)():
+            print(f"| {' | '.join(map(str, row))} |", flush=True)
