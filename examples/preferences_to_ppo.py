@@ -57,7 +57,7 @@ with (args.out / "prompts.jsonl").open("w") as file:
     for index in range(args.steps * PROMPTS_PER_STEP):
         print(json.dumps({"input": [turn._asdict() for turn in short[index % len(short)]]}), file=file)
 
-# 3. PPO, with a critic and OpenRLHF's usual KL term. It prints the last step's figures.
+# 3. PPO, with a critic and a KL term. It prints the last step's figures.
 samples = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT
 purm(
     "ppo",

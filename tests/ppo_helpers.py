@@ -20,8 +20,9 @@ ORIGIN = PROMPTS * SAMPLES
 SMALL = (
     f"--rollout.batch_size {PROMPTS} --rollout.n_samples_per_prompt {SAMPLES} --rollout.micro_batch_size 4 "
     "--data.max_len 64 --rollout.max_new_tokens 6 --train.batch_size 8 --train.micro_batch_size 4 "
-    f"--actor.adam.lr 1e-3 --actor.lr_scheduler constant --penalty.drift_origin {ORIGIN}"
+    "--actor.adam.lr 1e-3 --actor.lr_scheduler constant"
 )
+DRIFT = f"--penalty.uncertainty drift --penalty.drift_origin {ORIGIN}"
 
 
 class Watched:

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import ROOT, read_jsonl, server, shell
-from tests.ppo_helpers import PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
+from tests.ppo_helpers import DRIFT, PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
 
 STEPS = 3
 
@@ -25,6 +25,7 @@ def run(base, shared, bt):
     out, spy = shared / "run", shared / "spy.jsonl"
     line = (
         f"{base} --ckpt.output_dir {out} --gold.model_name_or_path {bt} --penalty.weight 2 --ds.zero_stage 2 "
+        f"{DRIFT} "
         f"--train.agent_func_path {ROOT / 'tests/spy_executor.py'} --data.label_key label --reward.rule_weight 0.5 "
         f"--ckpt.save_steps 1 --ckpt.save_hf --eval.dataset {shared / 'prompts.jsonl'} --eval.steps 2 "
         "--eval.n_samples_per_prompt 1"
@@ -119,7 +120,7 @@ def test_an_earlier_run_is_not_replaced(run):
 def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base, purm, tmp_path):
     out = tmp_path / "out"
     line = (
-        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 1000 "
+        f"{base} {DRIFT} --ckpt.output_dir {out} --algo.advantage.estimator rloo --train.num_episodes 1000 "
         "--ckpt.save_steps 2 --ckpt.load_enable --reward.num_workers 2"
     )
     first = Watched(line, tmp_path / "first.log").until(lambda: len(list(RunLog(out).samples.steps())) >= 3)

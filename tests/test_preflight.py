@@ -14,6 +14,7 @@ from openrlhf_purm.ppo.checkpoints import Best
 from openrlhf_purm.ppo.cluster import Cluster, check_version
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import Node, shortage
+from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call
 
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
@@ -44,23 +45,45 @@ def read(base, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "kl"),
     [
-        ("", 0.07),
+        ("", 0.04),
         ("--algo.kl.init_coef 0.02", 0.02),
         ("--penalty.weight 0", 0.01),
         ("--penalty.uncertainty posterior", 0.01),
+        ("--reward.model_weight 0", 0.01),
         ("--penalty.raw_units", 0.01),
         ("--algo.kl.use_loss", 0.01),
         ("--preset purm-paper", 0.01),
     ],
 )
-def test_drift_brings_its_kl_term_and_all_else_keeps_openrlhfs(base, tmp_path, flags, kl):
+def test_excess_brings_its_kl_term_and_all_else_keeps_openrlhfs(base, tmp_path, flags, kl):
     (plan,) = call(f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} {flags} --dry-run")
     assert json.loads(plan)["kl"] == kl
+
+
+def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(base, purm, chat_backbone, tmp_path):
+    penalty = {
+        "uncertainty": "drift",
+        "weight": 0.05,
+        "raw_units": False,
+        "window": 0,
+        "drift_rate": 0.2,
+        "drift_origin": 0,
+    }
+    RunLog(tmp_path).describe(method="purm", penalty=penalty, kl=0.02, policy=chat_backbone, reward_model=purm)
+    for role in ("_actor", "_critic"):
+        (folder := tmp_path / "checkpoints" / role / "global_step2").mkdir(parents=True)
+        (folder / "metric.json").touch()
+    line = f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} --ckpt.load_enable --dry-run"
+    with pytest.raises(UserError, match=r"another penalty.*'drift'.*0\.05"):
+        call(line)
+    plan = json.loads(*call(f"{line} --penalty.uncertainty drift --penalty.weight 0.05 --penalty.drift_origin 0"))
+    assert (plan["resumes_from"], plan["kl"]) == (2, 0.02)
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        ("--penalty.drift_rate 0.5", "need --penalty.uncertainty drift"),
         ("--actor.lr 1", "--actor.lr"),
         ("--data.input_key question", "Set --data.input_key to one of: input, label"),
         ("--reward.stop_properly_penalty_coef 0.5", "a cut-off answer"),

@@ -84,12 +84,12 @@ def test_the_report_loads_nothing_and_model_text_stays_text(log, tmp_path):
 
 
 def test_a_short_demo(tmp_path):
-    done = shell(f"demo --out {tmp_path} --steps 5 --pairs 32")
+    done = shell(f"demo --out {tmp_path} --steps 2 --pairs 32")
     assert done.stdout.strip() == str(tmp_path / "report.html"), done.stderr
     page = (tmp_path / "report.html").read_text()
-    assert "purm, drift, λ = 0, KL 0." in page and "purm, drift, λ = 0.0125, KL 0.07" in page
+    assert "purm, excess, λ = 0, KL 0." in page and "purm, excess, λ = 0.2, KL 0.04" in page
     without, penalized = (read_jsonl(tmp_path / name / "samples.jsonl") for name in ("no-penalty", "penalty"))
-    assert len(without) == len(penalized) == 160
+    assert len(without) == len(penalized) == 64
     assert all(line["penalty"] == 0 for line in without)
-    assert [line["penalty"] != 0 for line in penalized] == [False] * 128 + [True] * 32
+    assert all(line["penalty"] == 0.2 * line["uncertainty"] for line in penalized)
     assert sorted(line["response"] for line in without[:32]) == sorted(line["response"] for line in penalized[:32])

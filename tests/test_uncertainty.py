@@ -3,6 +3,7 @@
 import asyncio
 from statistics import fmean, stdev
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,8 +13,11 @@ from openrlhf_purm import PenalizedReward, RewardModel, Sample
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods.base import Prediction
+from openrlhf_purm.model.score import Score
 from openrlhf_purm.reward.batcher import Batcher
+from openrlhf_purm.reward.config import PenaltyConfig
 from openrlhf_purm.reward.gold import Gold
+from openrlhf_purm.reward.penalty import Penalty
 from openrlhf_purm.uncertainty.calibration import Calibration
 from openrlhf_purm.uncertainty.drift import Drift, distance
 from openrlhf_purm.uncertainty.overlap import Overlap, bhattacharyya
@@ -188,6 +192,23 @@ def test_drift_from_the_first_rollouts_ignores_where_they_lie(purm):
     torch.testing.assert_close(near[2], far[2], rtol=1e-3, atol=1e-2)
     z = (later - first.mean(0)) @ calibration.covariance_root.T
     torch.testing.assert_close(near[2], z @ z.mean(0) / 2, rtol=1e-3, atol=1e-2)
+
+
+def test_excess_starts_from_the_first_step_and_peaks_where_it_says(purm):
+    calibration = RewardModel.from_pretrained(purm).calibration
+    penalty = Penalty(calibration, PenaltyConfig("excess"))
+
+    def scores(means):
+        return [
+            Score(r, float(calibration.reward_mean + r * calibration.reward_std), None, np.ones(1), 0, 0) for r in means
+        ]
+
+    assert [one.uncertainty for one in penalty(scores([-9, 2, 3, 5]))] == pytest.approx([0, 0, 1, 9], abs=1e-4)
+    for step in ([4, 6], [100]):
+        penalty.observe(scores(step))
+    assert [one.uncertainty for one in penalty(scores([5, 7, 9]))] == pytest.approx([0, 0, 4], abs=1e-4)
+    best = max(penalty(scores([n / 4 for n in range(60)])), key=lambda one: one.reward)
+    assert best.proxy_reward == 5 + 2 + 1 / (2 * 0.2)
 
 
 def test_a_state_saved_without_an_origin_goes_on_from_the_training_data():

@@ -1,4 +1,4 @@
-"""The defences. On Task A each gets three or four tries at its knob. The default is `drift-kl`'s best, re-centred."""
+"""The defences, with the settings that they are screened at on Task A."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,16 +36,17 @@ def penalised(title: str, method: str, uncertainty: str, *weights: str) -> Arm:
     return Arm(title, "λ", weights, lambda weight: Recipe(f"--rm.method {method}", f"{flags} {weight}"))
 
 
-def drift_with_kl(title: str, origin: int, *settings: str, method: str = "purm") -> Arm:
+def with_kl(title: str, uncertainty: str, *settings: str, method: str = "purm") -> Arm:
     def recipe(setting: str) -> Recipe:
         weight, kl = setting.split("+")
-        flags = f"--penalty.drift_origin {origin} --penalty.weight {weight} --algo.kl.init_coef {kl}"
-        return Recipe(f"--rm.method {method}", f"--penalty.uncertainty drift {flags}")
+        flags = f"--penalty.uncertainty {uncertainty} --penalty.weight {weight} --algo.kl.init_coef {kl}"
+        return Recipe(f"--rm.method {method}", flags)
 
     return Arm(title, "λ+β", settings, recipe)
 
 
-DEFAULT = "0.0125+0.07"
+DEFAULT, BEST_DRIFT = "0.2+0.04", "0.0125+0.07"
+FROM_ROLLOUTS, FROM_DATA = "drift --penalty.drift_origin 128", "drift --penalty.drift_origin 0"
 PAR = Path(__file__).with_name("par.py")
 
 ARMS = {
@@ -56,12 +57,14 @@ ARMS = {
         ("0.2", "0.1", "0.05", "0.07"),
         lambda kl: Recipe("--rm.method bt", f"--penalty.uncertainty none --algo.kl.init_coef {kl}"),
     ),
-    "default": drift_with_kl("The default", 128, DEFAULT),
-    "wide": drift_with_kl("The default in 4,096 dimensions", 128, DEFAULT, method="bnrm --rm.options factors 4096"),
-    "drift-kl": drift_with_kl(
-        "Drift from the training data, with KL", 0, "0.025+0.1", "0.05+0.05", "0.0125+0.07", "0.006+0.07"
+    "excess": with_kl("Excess with KL", "excess --penalty.trusted 2", DEFAULT),
+    "excess-1": with_kl("The same, trusting one standard deviation", "excess --penalty.trusted 1", "0.2+0.03"),
+    "drift-rollouts": with_kl("Drift from the first rollouts, with KL", FROM_ROLLOUTS, BEST_DRIFT, "0.02+0.035"),
+    "wide": with_kl("The same in 4,096 dimensions", FROM_ROLLOUTS, BEST_DRIFT, method="bnrm --rm.options factors 4096"),
+    "drift-kl": with_kl(
+        "Drift from the training data, with KL", FROM_DATA, "0.025+0.1", "0.05+0.05", BEST_DRIFT, "0.006+0.07"
     ),
-    "drift": penalised("Drift alone", "purm", "drift --penalty.drift_origin 0", "0.05", "0.025", "0.0125", "0.006"),
+    "drift": penalised("Drift alone", "purm", FROM_DATA, "0.05", "0.025", "0.0125", "0.006"),
     "posterior": penalised("Posterior", "purm", "posterior", "4", "2", "8"),
     "purm-paper": Arm(
         "PURM's recipe",

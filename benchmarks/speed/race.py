@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.speed.client import free_port, over_http
 from benchmarks.speed.contest import Entry, contest, started
 from benchmarks.speed.inputs import Inputs
@@ -49,7 +51,7 @@ class Race:
         """The title says how many tokens a round has, and how many are left once prefixes are shared."""
         ids = [[item.windows[0] for item in self.render(samples)] for samples in rounds]
         tokens = sum(len(sequence) for one in ids for sequence in one)
-        shared = sum(Packing.of(one, "cpu").input_ids.numel() for one in ids)
+        shared = sum(Packing.of(one, torch.device("cpu")).input_ids.numel() for one in ids)
         warm_up = self.inputs.pairs(2 * self.size if CUDA else 1)
         counts = f"{tokens / len(ids):,.0f} tokens, {shared / len(ids):,.0f} distinct"
         return f"{title} ({counts})", list(map(self._message, [warm_up, *rounds]))

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stateless:
-    uncertainty: Literal["posterior", "overlap", "std"] = "posterior"
+    uncertainty: Literal["posterior", "excess", "overlap", "std"] = "posterior"
     """u, in r − λ·u."""
     weight: float | None = None
     """λ when reranking: by default the uncertainty's own."""

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
 from math import ceil, log2
 from typing import NamedTuple
 
@@ -11,6 +10,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def send(values: np.ndarray, device: torch.device) -> Tensor:
+    """From pageable memory, a copy to a GPU would wait for all the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Span(NamedTuple):
@@ -29,8 +34,8 @@ class Ragged:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         sides = [span.queries for span in spans], [span.keys for span in spans]
-        self.queries, self.keys = (torch.from_numpy(np.concatenate(side)).to(device) for side in sides)
-        self.starts = [torch.tensor([0, *accumulate(map(len, side))], dtype=torch.int32).to(device) for side in sides]
+        self.queries, self.keys = (send(np.concatenate(side), device) for side in sides)
+        self.starts = [send(np.cumsum([0, *map(len, side)], dtype=np.int32), device) for side in sides]
         self.longest = [max(2, *map(len, side)) for side in sides]  # At 1 it would take its path for decoding.
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
@@ -116,6 +121,8 @@ def best_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads:
     q, k, v = (torch.randn(12, n, size, generator=rng).to(device, dtype) for n in (heads, key_heads, key_heads))
     try:
         found = Ragged(spans, device)(q, k, v, 0.0, None)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError:
         return Bucketed
     expected = Bucketed(spans, device)(q, k, v, 0.0, None)

@@ -5,18 +5,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_PER_TOKEN = ("self_attn.q_proj", "self_attn.o_proj", "attention.dense", "attn.c_proj", "mlp")
+_PER_TOKEN = ("self_attn.q_proj", "self_attn.o_proj", "self_attn.dense", "attention.dense", "attn.c_proj", "mlp")
 """The parts that no other token depends on, by their names in the packable decoders."""
 
 
-class _Pass(threading.local):
+class _Wanted(threading.local):
     """transformers hands our arguments to the layer, but not on to its parts."""
 
     rows: Tensor | None = None
     tokens = 0
 
 
-_current = _Pass()
+_wanted = _Wanted()
 
 
 def skip_unread(layer: nn.Module) -> None:
@@ -30,15 +30,15 @@ def skip_unread(layer: nn.Module) -> None:
 def _enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Gradient checkpointing calls this again before it recomputes the layer."""
     attention = kwargs.get("last_attention")
-    _current.rows, _current.tokens = attention and attention.rows, args[0].shape[1]
+    _wanted.rows, _wanted.tokens = attention and attention.rows, args[0].shape[1]
     return args, kwargs | ({"attention": attention} if attention else {})
 
 
 def _select(_: nn.Module, args: tuple[Tensor]) -> Tensor | None:
-    return None if _current.rows is None else args[0].index_select(1, _current.rows.to(args[0].device))
+    return None if _wanted.rows is None else args[0].index_select(1, _wanted.rows.to(args[0].device))
 
 
 def _spread(_: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor | None:
-    if _current.rows is None:
+    if _wanted.rows is None:
         return None
-    return output.new_zeros(1, _current.tokens, output.shape[-1]).index_copy(1, _current.rows.to(output.device), output)
+    return output.new_zeros(1, _wanted.tokens, output.shape[-1]).index_copy(1, _wanted.rows.to(output.device), output)

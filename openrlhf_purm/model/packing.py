@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from openrlhf_purm.data.rendering import Tokens, shared_length
-from openrlhf_purm.model.attention import Kernel, Span, best_kernel
+from openrlhf_purm.model.attention import Kernel, Span, best_kernel, send
 
 ATTENTION = "purm_packed"
 
@@ -63,8 +63,7 @@ class Packing:
         positions = np.concatenate([np.arange(first, len(keys)) for keys, first in spans])
         lasts = {path[-1]: Span(path, len(path) - 1) for path in paths}
         input_ids, position_ids, ends, rows = (
-            torch.from_numpy(np.array(values)).to(device)
-            for values in ([ids], [positions], [path[-1] for path in paths], list(lasts))
+            send(np.array(values), device) for values in ([ids], [positions], [path[-1] for path in paths], list(lasts))
         )
         return cls(input_ids, position_ids, paths, ends, Attention(spans), Attention(list(lasts.values()), rows))
 

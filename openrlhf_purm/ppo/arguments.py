@@ -15,12 +15,13 @@ from openrlhf.cli import train_ppo_ray
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.ppo.cluster import absolute
 from openrlhf_purm.ppo.config import PPOConfig
-from openrlhf_purm.reward.config import PenaltyConfig
+from openrlhf_purm.ppo.output import resumed_step
+from openrlhf_purm.reward.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
-DRIFT_KL = 0.07
-"""The KL coefficient that goes with drift. Drift sees only what the reward model sees, and KL holds the rest."""
+EXCESS_KL = 0.04
+"""The KL coefficient that goes with excess, which leaves a policy free to wander wherever the reward is flat."""
 
 _OURS = "agent"
 _WITHOUT_CUDA = (
@@ -46,7 +47,9 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
     )
     ours = [str(word) for item in defaults.items() for word in item]
     args = _run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
-    _choose_settings(args, config.penalty, flags)
+    if not _given("--algo.kl.init", flags):
+        args.algo.kl.init_coef = _default_kl(config, args)
+    _choose_settings(args, flags)
     _make_paths_absolute(args)
     if key := args.logger.wandb.key:
         args.logger.wandb.key = Secret(key)
@@ -60,11 +63,16 @@ class Secret(str):
         return "'(hidden)'"
 
 
-def _choose_settings(args: Any, penalty: PenaltyConfig, flags: list[str]) -> None:
-    # Its scale is that of a standardised reward, and means nothing beside raw units or in a loss.
-    drifts = penalty.uncertainty == "drift" and penalty.weight and not (penalty.raw_units or args.algo.kl.use_loss)
-    if drifts and not _given("--algo.kl.init", flags):
-        args.algo.kl.init_coef = DRIFT_KL
+def _default_kl(config: PPOConfig, args: Any) -> float:
+    """A resumed run keeps its own. That of excess is on a standardised reward's scale, and means nothing on any other."""
+    earlier, penalty = RunLog(config.ckpt.output_dir), config.penalty
+    if earlier.run.exists() and resumed_step(args):
+        return earlier.description()["kl"]
+    penalised = penalty.uncertainty == "excess" and penalty.weight and config.reward.model_weight
+    return EXCESS_KL if penalised and not (penalty.raw_units or args.algo.kl.use_loss) else args.algo.kl.init_coef
+
+
+def _choose_settings(args: Any, flags: list[str]) -> None:
     if _given("--reward.clip", flags):
         log.warning("--reward.clip_range comes after the penalty, and erases it wherever the reward is outside")
     else:

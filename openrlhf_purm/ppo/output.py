@@ -32,6 +32,7 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
             f"--ckpt.path holds the checkpoints of {owner.read_text()}, which this run would delete. Copy them",
         )
     earlier = log.description() if log.run.exists() else description
+    earlier["penalty"] = description["penalty"] | earlier["penalty"]  # An earlier release had fewer settings.
     changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
     if resumed_step(args):
         require(

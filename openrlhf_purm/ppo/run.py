@@ -25,7 +25,7 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
     """Returns the plan that it carried out, or in a dry run would have."""
     name = config.reward.model_name_or_path
     check_reward_model(name)
-    penalty = Penalty(read_calibration(name), config.penalty, default="drift")
+    penalty = Penalty(read_calibration(name), config.penalty, default="excess")
     method = read_config(name)["method"]
     find_method(method)
     config = replace(

@@ -7,17 +7,19 @@ from typing import Literal
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
 
-UncertaintyName = Literal["posterior", "drift", "overlap", "std", "none"]
+UncertaintyName = Literal["excess", "posterior", "drift", "overlap", "std", "none"]
 
 
 @dataclass(frozen=True)
 class PenaltyConfig:
     uncertainty: UncertaintyName | None = None
-    """u, in r − λ·u: by default drift in `purm ppo`, and posterior elsewhere."""
+    """u, in r − λ·u: by default excess in `purm ppo`, and posterior elsewhere."""
     weight: float | None = None
-    """λ: by default 1 for posterior and std, 0.0125 for drift and 10 for overlap. At 0, u is only logged."""
+    """λ: by default 0.2 for excess, 1 for posterior and std, 0.0125 for drift and 10 for overlap. At 0, u is only logged."""
     raw_units: bool = False
     """Leave r and u in the model's own units, instead of standardising them."""
+    trusted: float = 2.0
+    """The gain in reward, in standard deviations, that excess leaves alone."""
     window: int = 0
     """Measure overlap against this many recent rollouts. At 0 it is measured against the training data."""
     drift_rate: float = 0.2
@@ -27,8 +29,11 @@ class PenaltyConfig:
 
     def __post_init__(self) -> None:
         require(self.weight is None or 0 <= self.weight < math.inf, "--penalty.weight must be finite and not negative")
+        require(0 <= self.trusted < math.inf, "--penalty.trusted must be finite and not negative")
         require(min(self.window, self.drift_origin) >= 0, "--penalty.window and drift_origin must not be negative")
         require(0 < self.drift_rate <= 1, "--penalty.drift_rate must be above 0 and at most 1")
+        untouched = (self.drift_rate, self.drift_origin) == (PenaltyConfig.drift_rate, PenaltyConfig.drift_origin)
+        require(self.uncertainty or untouched, "drift's settings need --penalty.uncertainty drift")
 
 
 @dataclass(frozen=True, kw_only=True)

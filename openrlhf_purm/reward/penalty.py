@@ -10,6 +10,7 @@ from openrlhf_purm.reward.config import PenaltyConfig, UncertaintyName
 from openrlhf_purm.uncertainty.base import Uncertainty
 from openrlhf_purm.uncertainty.calibration import Calibration
 from openrlhf_purm.uncertainty.drift import Drift
+from openrlhf_purm.uncertainty.excess import Excess
 from openrlhf_purm.uncertainty.overlap import Overlap
 from openrlhf_purm.uncertainty.posterior import Posterior
 from openrlhf_purm.uncertainty.std import StandardDeviation
@@ -72,6 +73,8 @@ class Penalty:
 
 def _build(name: UncertaintyName, calibration: Calibration, config: PenaltyConfig) -> Uncertainty:
     match name:
+        case "excess":
+            return Excess(calibration, config.trusted)
         case "posterior":
             return Posterior(calibration)
         case "drift":

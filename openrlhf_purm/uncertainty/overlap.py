@@ -68,7 +68,7 @@ class Overlap(Uncertainty):
     def restore(self, state: dict[str, Tensor]) -> None:
         super().restore(state)
         self.roots, self.misfits = torch.zeros(NODES, dtype=torch.float64), torch.empty(2, 0)
-        self._update(self.population, gone=self.misfits)
+        self._update(self.population, gone=torch.empty(2, 0))
 
     def _update(self, new: Tensor, gone: Tensor) -> None:
         for sign, changed in ((1, new), (-1, gone)):

@@ -9,9 +9,9 @@ from openrlhf_purm.reward.run_log import RunLog
 from openrlhf_purm.serving import reward_func
 from tests.cluster.machines import wait_for
 from tests.helpers import ROOT
-from tests.ppo_helpers import SMALL, assert_replays
+from tests.ppo_helpers import DRIFT, SMALL, assert_replays
 
-PPO = f"{ROOT}/launch/ray/ppo.sh {SMALL} --algo.advantage.estimator reinforce --algo.kl.init_coef 0"
+PPO = f"{ROOT}/launch/ray/ppo.sh {SMALL} {DRIFT} --algo.advantage.estimator reinforce --algo.kl.init_coef 0"
 ELSEWHERE = "--reward.node_label role=reward --gold.node_label role=reward"
 
 

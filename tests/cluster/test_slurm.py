@@ -9,7 +9,7 @@ from openrlhf_purm import RewardModel
 from openrlhf_purm.reward.run_log import RunLog
 from tests.cluster.machines import wait_for
 from tests.helpers import ROOT
-from tests.ppo_helpers import SMALL, assert_replays
+from tests.ppo_helpers import DRIFT, SMALL, assert_replays
 
 CONFIG = """
 ClusterName=test
@@ -101,7 +101,7 @@ def test_training_on_two_nodes_is_requeued_and_resumes(slurm, chat_backbone, pai
 
 
 def test_ppo_on_two_nodes_is_requeued_and_resumes(slurm, job):
-    flags = f"{SMALL} --algo.advantage.estimator group_norm --algo.kl.init_coef 0 --train.num_episodes 4"
+    flags = f"{SMALL} {DRIFT} --algo.advantage.estimator group_norm --algo.kl.init_coef 0 --train.num_episodes 4"
     number = slurm.submit("ppo.sbatch", f"{flags} --ckpt.save_steps -1", **job)
     log = RunLog(slurm.folder / "runs/ppo")
     slurm.until(number, lambda: list(log.figures))
