@@ -26,7 +26,7 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if small or not _serves(states) or torch.is_autocast_enabled("cpu"):
         return F.linear(states, weight, bias)
     if not torch.is_grad_enabled():
-        return _product(states, weight, bias)
+        return (_opaque_product if torch.compiler.is_compiling() else _product)(states, weight, bias)
     output = _Product.apply(states, weight)
     return output if bias is None else output + bias
 
@@ -42,6 +42,11 @@ def _serves(value: Any) -> bool:
 
 def _product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+# torch.compile can lower oneDNN's operator only for weights that it has frozen, so it is kept from looking inside.
+_opaque_product = torch.library.custom_op("purm::linear", _product, mutates_args=())
+_opaque_product.register_fake(lambda states, weight, bias=None: F.linear(states, weight, bias))
 
 
 class _Product(torch.autograd.Function):

@@ -165,6 +165,12 @@ def test_compiled_layers_serve_every_length_without_compiling_again():
     torch.testing.assert_close(found, plain(reference, rollouts()[:5], pooling), atol=2e-5, rtol=1e-4)
 
 
+def test_the_compile_flag_changes_no_score(purm):
+    samples = [f"Question {n}" for n in range(9)], ["great kind"] * 9
+    compiled = RewardModel.from_pretrained(purm, runtime=RuntimeConfig(compile=True))
+    assert means(compiled, *samples) == pytest.approx(means(RewardModel.from_pretrained(purm), *samples), abs=1e-3)
+
+
 def test_scores_keep_their_order_across_parts(purm, monkeypatch):
     model = RewardModel.from_pretrained(purm)
     samples = [f"Question {n % 4}" for n in range(11)], [f"great {n}" for n in range(11)]

@@ -163,7 +163,7 @@ def test_a_failing_reward_function_stops_the_run_with_its_cause(base, tmp_path):
 def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(base, purm, bt, tmp_path):
     out, proxy = tmp_path / "out", shutil.copytree(purm, tmp_path / "proxy")
     line = (
-        f"{base} --ckpt.output_dir {out} --algo.advantage.estimator reinforce --train.num_episodes 1000 "
+        f"{base} {DRIFT} --ckpt.output_dir {out} --algo.advantage.estimator reinforce --train.num_episodes 1000 "
         f"--reward.model_name_or_path {proxy} --gold.model_name_or_path {bt} --ds.lora.rank 4 --ds.zero_stage 3 "
         "--actor.adam.lr 0.03 --algo.advantage.is_correction_level token"
     )
@@ -202,11 +202,11 @@ def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shar
         f"{base} --ckpt.output_dir {out} --algo.advantage.estimator group_norm --algo.kl.init_coef 0.01 "
         f"--train.async_enable --train.colocate_all --gold.model_name_or_path {tmp_path / 'gold.py'} "
         f"--gold.fraction 0.5 --eval.dataset {shared / 'prompts.jsonl'} --eval.steps 4 --eval.n_samples_per_prompt 2 "
-        "--train.num_episodes 100 --alarm.stop"
+        "--train.num_episodes 100 --alarm.stop --penalty.trusted 0"
     )
     command = Watched(line, tmp_path / "log").succeeded()
     log = RunLog(out)
-    assert_replays(purm, out)
+    assert_replays(purm, out, uncertainty="excess", trusted=0)
     assert {sum(line["gold_reward"] is not None for line in lines) for _, lines in log.samples.steps()} == {4}
     *earlier, last = log.figures
     assert last["alarm"] and not any(step["alarm"] for step in earlier) and last["step"] < 15

@@ -83,7 +83,6 @@ def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(b
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--penalty.drift_rate 0.5", "need --penalty.uncertainty drift"),
         ("--actor.lr 1", "--actor.lr"),
         ("--data.input_key question", "Set --data.input_key to one of: input, label"),
         ("--reward.stop_properly_penalty_coef 0.5", "a cut-off answer"),

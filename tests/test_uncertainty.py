@@ -211,6 +211,11 @@ def test_excess_starts_from_the_first_step_and_peaks_where_it_says(purm):
     assert best.proxy_reward == 5 + 2 + 1 / (2 * 0.2)
 
 
+def test_drifts_settings_are_not_silently_ignored():
+    with pytest.raises(UserError, match=r"need --penalty\.uncertainty drift"):
+        PenaltyConfig(drift_rate=0.5)
+
+
 def test_a_state_saved_without_an_origin_goes_on_from_the_training_data():
     earlier, later, new = Drift(CALIBRATION, rate=0.2), Drift(CALIBRATION, rate=0.2, origin=128), predictions(8, 2)
     earlier.observe(predictions(8, 1, shift=1))

@@ -30,7 +30,10 @@ parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--size", type=int, default=32 if CUDA else 4, help="prompts in a burst; the rest scales with it")
 parser.add_argument("--responses", type=int, default=8, help="to each prompt of a burst")
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--micro-batches", nargs="+", type=int, default=[8 if CUDA else 1], help="pairs, for the peers")
+parser.add_argument(
+    "--budgets", nargs="+", type=int, default=[4096, 16384] if CUDA else [1, 1024], help="for the peers"
+)
+parser.add_argument("--micro-batches", nargs="+", type=int, default=[4, 16] if CUDA else [1], help="pairs, likewise")
 parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
 parser.add_argument("--alone", action="store_true", help="leave the peers out")
 args = parser.parse_args()
@@ -52,11 +55,9 @@ with TemporaryDirectory(prefix="purm-speed-") as folder:
     render, title = model.render, f"{args.model} in {args.dtype}: its matmuls allow {matmul_limit(model):,.0f} tokens/s"
     del model
     torch.cuda.empty_cache()
-    job, settings = (
-        {"folder": folder, "dtype": args.dtype},
-        (args.size, args.responses, args.rounds, args.micro_batches),
-    )
-    race = Race(Inputs(args.files), render, job, *settings, stock, args.vllm, args.alone)
+    job = {"folder": folder, "dtype": args.dtype}
+    names = ("size", "responses", "rounds", "budgets", "micro_batches", "vllm", "alone")
+    race = Race(Inputs(args.files), render, job, stock=stock, **{name: getattr(args, name) for name in names})
     print(markdown(title, HEADER, []), end="", flush=True)
     for part in args.parts:
         for row in getattr(race, part)():

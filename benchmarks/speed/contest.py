@@ -17,13 +17,12 @@ import numpy as np
 class Entry:
     title: str
     function: str
-    """In `workers`."""
+    """As `module.name`."""
     settings: dict[str, Any] = field(default_factory=dict)
     python: str = sys.executable
 
-    @property
-    def ours(self) -> bool:
-        return self.function.startswith("our_")
+    peer: bool = True
+    """Whether it is another tool as its users can run it."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,11 @@ def contest(
 ) -> Iterator[list[object]]:
     """A row for each worker, with medians and ranges. The first input warms them up."""
     rounds = [{worker: run(worker, message) for worker in workers} for message in inputs][1:]
-    peers = [worker for worker in workers if not worker.entry.ours] or workers
+    peers = [worker for worker in workers if worker.entry.peer] or workers
     fastest = min(peers, key=lambda peer: sum(one[peer].seconds for one in rounds))
     for worker in workers:
         seconds = [one[worker].seconds for one in rounds]
         ratios = [one[fastest].seconds / one[worker].seconds for one in rounds]
-        # A classifier's scores are ours plus a constant.
         gaps = np.concatenate([np.subtract(one[worker].scores, one[workers[0]].scores) for one in rounds])
         yield [
             work,
@@ -81,7 +79,7 @@ def contest(
             spread(seconds, ".3g"),
             "" if worker is fastest else spread(ratios, ".2f"),
             f"{rounds[-1][worker].memory:.1f}",
-            f"{np.ptp(gaps) / 2:.0e}" if len(gaps) and not worker.entry.ours else "",
+            f"{abs(gaps).max():.0e}" if len(gaps) and worker is not workers[0] else "",
         ]
 
 

@@ -48,7 +48,7 @@ def waits(
     ours = [
         step["reward_wait_seconds"] for step in run("workers", f"--reward.model_name_or_path {folder}/ours").figures
     ]
-    with started([Entry("serve_rm", "stock_server", {"port": free_port()})], job) as (server,):
+    with started([Entry("serve_rm", "scoring.stock_server", {"port": free_port()})], job) as (server,):
         executor = Path(__file__).with_name("timed_executor.py")
         flags = f"--reward.model_name_or_path {folder}/tiny/ours --train.agent_func_path {executor}"
         log = run("served", flags, REWARD_URL=url_of(server))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.speed.client import free_port, over_http
-from benchmarks.speed.contest import Entry, contest, started
+from benchmarks.speed.contest import Entry, Worker, contest, started
 from benchmarks.speed.inputs import Inputs
 from benchmarks.speed.ppo import waits
 from benchmarks.speed.workers import CUDA
@@ -30,6 +30,7 @@ class Race:
     """Prompts in a burst. A file has four times as many pairs, and a training batch twice."""
     responses: int
     rounds: int
+    budgets: list[int]
     micro_batches: list[int]
     stock: bool
     """Whether OpenRLHF and our server can run here."""
@@ -57,31 +58,29 @@ class Race:
         return f"{title} ({counts})", list(map(self._message, [warm_up, *rounds]))
 
     def _entries(self, entries: list[Entry]) -> list[Entry]:
-        return [entry for entry in entries if entry.ours or not self.alone]
+        return entries[:1] if self.alone else entries
 
     def serve(self) -> Rows:
         if self.stock:
-            entries = [
-                Entry("purm serve", "our_server", {"port": free_port()}),
-                Entry("purm serve, with gold", "our_server", {"port": free_port(), "gold": True}),
-                Entry("serve_rm", "stock_server", {"port": free_port()}),
-            ]
-        else:
-            entries = [
-                Entry("PenalizedReward", "our_python"),
-                Entry("PenalizedReward, with gold", "our_python", {"gold": True}),
-                Entry("transformers, one at a time", "transformers", {"budget": 1}),
-            ]
-        run, rounds, burst = [over_http] * self.stock, range(self.rounds), self.inputs.burst
-        with started(self._entries(entries), self.job) as workers:
-            shared = [burst(self.size, self.responses) for _ in rounds]
-            yield from contest(*self._work(f"{self.responses} responses a prompt", shared), workers, *run)
-            del workers[1]
-            yield from contest(
-                *self._work("No shared prompts", [burst(4 * self.size, 1) for _ in rounds]), workers, *run
+            ours, gold, theirs = (
+                Entry("purm serve", "scoring.our_server", {"port": free_port()}, peer=False),
+                Entry("purm serve, with gold", "scoring.our_server", {"port": free_port(), "gold": True}, peer=False),
+                Entry("serve_rm", "scoring.stock_server", {"port": free_port()}),
             )
-            lone = [burst(1, 1) for _ in range(3 * self.rounds)]
-            yield from contest(*self._work("A lone request", lone), workers, *run)
+        else:
+            ours, gold, theirs = (
+                Entry("PenalizedReward", "scoring.our_python", peer=False),
+                Entry("PenalizedReward, with gold", "scoring.our_python", {"gold": True}, peer=False),
+                Entry("transformers, one at a time", "scoring.transformers", {"budget": 1}),
+            )
+        run, rounds, burst = over_http if self.stock else Worker.ask, range(self.rounds), self.inputs.burst
+        with started(self._entries([ours, gold, theirs]), self.job) as workers:
+            shared = [burst(self.size, self.responses) for _ in rounds]
+            yield from contest(*self._work(f"{self.responses} responses a prompt", shared), workers, run)
+            workers = [worker for worker in workers if worker.entry is not gold]
+            unshared, lone = [burst(4 * self.size, 1) for _ in rounds], [burst(1, 1) for _ in range(3 * self.rounds)]
+            yield from contest(*self._work("No shared prompts", unshared), workers, run)
+            yield from contest(*self._work("A lone request", lone), workers, run)
 
     def ppo(self) -> Rows:
         samples = self.inputs.burst(self.rounds * self.size, 1)
@@ -90,11 +89,17 @@ class Race:
             yield from waits(self.job, self.inputs.pairs(4), prompts, self.size, self.responses)
 
     def file(self) -> Rows:
-        entries = [Entry("PenalizedReward", "our_python")]
-        entries += [Entry("PenalizedReward, compiled", "our_python", {"compile": True})] * CUDA
-        for budget in (16384,) if CUDA else (1024, 2048):
-            entries.append(Entry(f"transformers, {budget:,} tokens a batch", "transformers", {"budget": budget}))
-        entries += [Entry("vLLM", "vllm", python=self.vllm)] if self.vllm else []
+        entries = [Entry("PenalizedReward", "scoring.our_python", peer=False)]
+        for budget in self.budgets:
+            entries.append(Entry(f"transformers, batches of {budget:,}", "scoring.transformers", {"budget": budget}))
+        settings = {"budget": self.budgets[-1]}
+        if CUDA:
+            entries.append(Entry("PenalizedReward, compiled", "scoring.our_python", {"compile": True}, peer=False))
+            entries.append(Entry("transformers, compiled", "scoring.transformers", settings | {"compile": True}))
+        elif self.job["dtype"] == "fp32":  # This shows how much of our lead would be left where MKL is as fast.
+            title = "transformers with our oneDNN layers"
+            entries.append(Entry(title, "scoring.transformers", settings | {"onednn": True}, peer=False))
+        entries += [Entry("vLLM", "scoring.vllm", python=self.vllm)] if self.vllm else []
         with started(self._entries(entries), self.job) as workers:
             files = [self.inputs.pairs(4 * self.size) for _ in range(self.rounds)]
             yield from contest(*self._work("A file of pairs", files), workers)
@@ -114,9 +119,9 @@ class Race:
             for n in sorted(range(0, len(ids), 2), key=lambda n: max(len(ids[n]), len(ids[n + 1])))
         ]
         Path(self.job["folder"], "batch.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        peers = {"TRL": "trl_trainer"} if find_spec("trl") else {"transformers": "plain_trainer"}
-        peers |= {"train_rm": "stock_trainer"} if self.stock else {}
-        entries = [Entry("purm train", "our_trainer")] + [
+        peers = {"TRL": "training.trl_trainer"} if find_spec("trl") else {"transformers": "training.plain_trainer"}
+        peers |= {"train_rm": "training.stock_trainer"} if self.stock else {}
+        entries = [Entry("purm train", "training.our_trainer", peer=False)] + [
             Entry(f"{name}, micro-batches of {pairs}", function, {"pairs": pairs})
             for name, function in peers.items()
             for pairs in self.micro_batches

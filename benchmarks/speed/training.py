@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForSequenceClassification
 
+from benchmarks.speed.client import free_port
 from benchmarks.speed.workers import CUDA, Job, Rounds, run_stock
 
 EPOCHS = 1000
@@ -46,9 +46,7 @@ def our_trainer(rounds: Rounds, job: Job) -> None:
 
 def stock_trainer(rounds: Rounds, job: Job, pairs: int) -> None:
     batch = _begin(rounds, job)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     os.environ["OPENRLHF_RENDEZVOUS_DIR"] = job.folder
     run_stock(
         "train_rm",

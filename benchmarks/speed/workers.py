@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -30,6 +31,11 @@ class Job:
     @property
     def classifier(self) -> str:
         return f"{self.folder}/classifier"
+
+    @property
+    def offset(self) -> float:
+        """What the classifier's output has over our standardised reward."""
+        return json.loads(Path(self.classifier, "config.json").read_bytes())["mean"]
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -54,6 +60,7 @@ class Rounds:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self.start
         peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        torch.cuda.empty_cache()  # The next contender needs the room.
         print(json.dumps({"seconds": seconds, "memory": peak / 2**30, "scores": scores}), file=self.replies, flush=True)
 
     def forever(self, work: Callable[[Any], list[float]]) -> None:
@@ -76,5 +83,5 @@ if __name__ == "__main__":
 
     keep_freed_memory()  # Our commands set this for themselves, so the peers get it too.
     entry = json.loads(sys.argv[1])
-    module = import_module(f"benchmarks.speed.{'training' if 'train' in entry['function'] else 'scoring'}")
-    getattr(module, entry["function"])(Rounds(), Job(**entry["job"]), **entry["settings"])
+    module, function = entry["function"].split(".")
+    getattr(import_module(f"benchmarks.speed.{module}"), function)(Rounds(), Job(**entry["job"]), **entry["settings"])

@@ -64,7 +64,7 @@ class Secret(str):
 
 
 def _default_kl(config: PPOConfig, args: Any) -> float:
-    """A resumed run keeps its own. That of excess is on a standardised reward's scale, and means nothing on any other."""
+    """A resumed run keeps its own. That of excess suits only a standardised reward, with KL inside it."""
     earlier, penalty = RunLog(config.ckpt.output_dir), config.penalty
     if earlier.run.exists() and resumed_step(args):
         return earlier.description()["kl"]

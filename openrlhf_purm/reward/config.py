@@ -15,7 +15,7 @@ class PenaltyConfig:
     uncertainty: UncertaintyName | None = None
     """u, in r − λ·u: by default excess in `purm ppo`, and posterior elsewhere."""
     weight: float | None = None
-    """λ: by default 0.2 for excess, 1 for posterior and std, 0.0125 for drift and 10 for overlap. At 0, u is only logged."""
+    """λ: by default 0.2 for excess, 1 for posterior and std, 0.0125 for drift, 10 for overlap. 0 only logs u."""
     raw_units: bool = False
     """Leave r and u in the model's own units, instead of standardising them."""
     trusted: float = 2.0

@@ -14,7 +14,7 @@ from openrlhf_purm.model.reward_model import as_samples
 from openrlhf_purm.ppo import private_copy
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import ROOT, SMOL, call, means, save_backbone, train_rm, write_jsonl
-from tests.ppo_helpers import Watched, assert_replays, scalars
+from tests.ppo_helpers import DRIFT, Watched, assert_replays, scalars
 
 VLLM = {
     "OPENRLHF_VLLM_MODULE": "vllm",
@@ -30,7 +30,7 @@ def test_ppo_with_vllm(flags, base, purm, tmp_path):
     line = (
         f"{base} --actor.model_name_or_path {policy} --ckpt.output_dir {out} --ds.param_dtype bf16 "
         "--vllm.enforce_eager --vllm.gpu_memory_utilization 0.1 --algo.advantage.estimator rloo --actor.adam.lr 1e-2 "
-        f"--algo.kl.init_coef 0.01 --algo.advantage.is_correction_level token {flags}"
+        f"--algo.kl.init_coef 0.01 --algo.advantage.is_correction_level token {DRIFT} {flags}"
     )
     program = sys.executable, "-m", "openrlhf_purm.cli.train_ppo_ray"
     command = Watched(line.removeprefix("ppo "), tmp_path / "log", program, **VLLM).succeeded()
