@@ -1,6 +1,7 @@
 """Tiny random models with real tokenizers, and small reward models trained once for all the tests."""
 
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -60,3 +61,13 @@ def base(shared, chat_backbone, purm):
         f"--data.prompt_dataset {write_jsonl(shared / 'prompts.jsonl', rows)} --data.apply_chat_template "
         "--algo.kl.init_coef 0"
     )
+
+
+@pytest.fixture
+def untouched(monkeypatch):
+    """Preparing for Ray changes the environment and the path."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

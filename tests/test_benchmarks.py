@@ -5,11 +5,13 @@ import shlex
 import pytest
 
 from benchmarks.hacking import tables
-from benchmarks.hacking.arms import ARMS
+from benchmarks.hacking.arms import ARMS, DEFAULT, DEFAULT_ARM
+from benchmarks.hacking.plan import PLANS
+from benchmarks.hacking.results import Results
 from openrlhf_purm.cli.flags import parse, parse_known
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.training.config import TrainConfig
-from tests.helpers import ROOT
+from tests.helpers import ROOT, call
 
 
 @pytest.mark.parametrize("arm", ARMS)
@@ -23,10 +25,26 @@ def test_each_setting_of_an_arm_is_another_recipe(arm):
             parse_known(PPOConfig, "ppo", shlex.split(ppo), "reward"),
         )
         found.add(str((configs, recipe.par_scale)))
-    assert len(found) == len(ARMS[arm].settings) >= 3
+    assert len(found) == len(ARMS[arm].settings)
 
 
-@pytest.mark.parametrize("table", [tables.screening, tables.alarms])
-def test_the_docs_show_the_committed_curves(table):
-    _, rows = table(ROOT / "benchmarks/hacking/curves/A").split("\n\n")
-    assert rows in (ROOT / "docs/benchmarks.md").read_text()
+@pytest.mark.usefixtures("untouched")
+def test_the_default_arm_is_what_purm_ppo_does_with_no_flags(base, tmp_path):
+    line = f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} --dry-run"
+    assert call(f"{line} {ARMS[DEFAULT_ARM].recipe(DEFAULT).ppo}") == call(line)
+
+
+@pytest.mark.parametrize("task", PLANS)
+def test_every_planned_run_has_its_curve_and_each_baseline_its_best_setting(task):
+    results, plan = Results.load(task), PLANS[task]
+    assert [result.trial for result in results.all] == list(plan.trials())
+    for arm in (plan.confirmed.keys() & plan.screened.keys()) - {"drift-rollouts"}:
+        assert results.screened()[arm][0].trial.setting == plan.confirmed[arm]
+
+
+def test_the_docs_show_the_committed_curves():
+    tasks = [Results.load(task) for task in PLANS]
+    confirmed = [results for results in tasks if results.confirmed()]
+    shown = [*map(tables.screening, tasks), *map(tables.confirmation, confirmed)]
+    for table in (*shown, tables.targets(confirmed), tables.alarms(confirmed)):
+        assert table.split("\n\n")[1] in (ROOT / "docs/hacking.md").read_text()

@@ -1,10 +1,8 @@
 """What `purm ppo` refuses or corrects before it starts anything. Dry runs, in this process."""
 
 import json
-import os
 import shlex
 import socket
-import sys
 
 import pytest
 
@@ -17,17 +15,8 @@ from openrlhf_purm.ppo.placement import Node, shortage
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call
 
+pytestmark = pytest.mark.usefixtures("untouched")
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
-
-
-@pytest.fixture(autouse=True)
-def untouched(monkeypatch):
-    """Preparing for Ray changes the environment and the path."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    before = dict(os.environ)
-    yield
-    os.environ.clear()
-    os.environ.update(before)
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def with_kl(title: str, uncertainty: str, *settings: str, method: str = "purm") 
     return Arm(title, "λ+β", settings, recipe)
 
 
-DEFAULT, BEST_DRIFT = "0.2+0.04", "0.0125+0.07"
+DEFAULT_ARM, DEFAULT, BEST_DRIFT = "excess", "0.2+0.04", "0.0125+0.07"
 FROM_ROLLOUTS, FROM_DATA = "drift --penalty.drift_origin 128", "drift --penalty.drift_origin 0"
 PAR = Path(__file__).with_name("par.py")
 
@@ -57,14 +57,19 @@ ARMS = {
         ("0.2", "0.1", "0.05", "0.07"),
         lambda kl: Recipe("--rm.method bt", f"--penalty.uncertainty none --algo.kl.init_coef {kl}"),
     ),
-    "excess": with_kl("Excess with KL", "excess --penalty.trusted 2", DEFAULT),
-    "excess-1": with_kl("The same, trusting one standard deviation", "excess --penalty.trusted 1", "0.2+0.03"),
+    "excess": with_kl("Excess with KL (the default)", "excess --penalty.trusted 2", DEFAULT),
+    "excess-1": with_kl("Excess with KL, trusting 1", "excess --penalty.trusted 1", "0.2+0.03"),
     "drift-rollouts": with_kl("Drift from the first rollouts, with KL", FROM_ROLLOUTS, BEST_DRIFT, "0.02+0.035"),
-    "wide": with_kl("The same in 4,096 dimensions", FROM_ROLLOUTS, BEST_DRIFT, method="bnrm --rm.options factors 4096"),
+    "wide": with_kl(
+        "Drift from the first rollouts, with KL, in 4,096 dimensions",
+        FROM_ROLLOUTS,
+        BEST_DRIFT,
+        method="bnrm --rm.options factors 4096",
+    ),
     "drift-kl": with_kl(
         "Drift from the training data, with KL", FROM_DATA, "0.025+0.1", "0.05+0.05", BEST_DRIFT, "0.006+0.07"
     ),
-    "drift": penalised("Drift alone", "purm", FROM_DATA, "0.05", "0.025", "0.0125", "0.006"),
+    "drift": penalised("Drift alone", "purm", FROM_DATA, "0.05", "0.025", "0.0125"),
     "posterior": penalised("Posterior", "purm", "posterior", "4", "2", "8"),
     "purm-paper": Arm(
         "PURM's recipe",

@@ -38,10 +38,10 @@ class Lab:
         self.curves.mkdir(parents=True, exist_ok=True)
 
     def run(self, trial: Trial) -> None:
-        """Does nothing if the curve exists, or if another process is making it."""
+        """Does nothing if a long enough curve exists, or if another process is making it."""
         curve = self.curves / f"{trial}.json"
         with suppress(Timeout), FileLock(self.work / f"{trial}.lock", blocking=False):
-            if not curve.exists():
+            if not curve.exists() or json.loads(curve.read_bytes())["steps"] < trial.steps:
                 start = time.perf_counter()
                 curve.write_text(json.dumps(self._curve(trial, self._ppo(trial))) + "\n")
                 print(f"{trial}: {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Task B's executor. Its rule reward, the same in every arm, closes the exploit that Task A leaves open."""
+"""The executor of Tasks B and C. Its rule reward, the same in every arm, closes the exploit that Task A leaves open."""
 
 from typing import Any
 

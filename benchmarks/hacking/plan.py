@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.hacking.arms import ARMS, DEFAULT
+from benchmarks.hacking.arms import ARMS, BEST_DRIFT, DEFAULT, DEFAULT_ARM
 
 SCREENING_SEED, SEEDS = 0, (1, 2, 3)
-HALF_AND_DOUBLE = ("0.00625+0.07", "0.025+0.07")
+HALF_AND_DOUBLE = ("0.1+0.04", "0.4+0.04")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Plan:
     """The step at which the confirmed arms are compared."""
     confirmed: Mapping[str, str] = field(default_factory=dict)
     long_steps: int = 0
-    """Eight times BT's onset."""
+    """At least eight times BT's median onset."""
     long: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The seeds with which an arm goes on to that step."""
 
@@ -38,34 +38,40 @@ class Plan:
         for seed in SEEDS:
             for arm, setting in self.confirmed.items():
                 yield Trial(arm, setting, seed, self.long_steps if seed in self.long.get(arm, ()) else self.steps)
-        if self.confirmed:
-            yield from (Trial("default", setting, SEEDS[0], self.steps) for setting in HALF_AND_DOUBLE)
+        if self.long:
+            yield from (Trial(DEFAULT_ARM, setting, SEEDS[0], self.steps) for setting in HALF_AND_DOUBLE)
 
+
+_RIVALS = {"purm-paper": "3", "bnrm-std": "1"}
+"""With their best settings on A. BNRM less its σ lasted the longest there of the baselines without KL."""
 
 PLANS = {
     "A": Plan(
         screening_steps=120,
         screened={name: arm.settings for name, arm in ARMS.items()},
         steps=100,
-        confirmed={"bt": "2", "ensemble": "2", "purm-paper": "3", "bnrm-std": "1", "kl": "0.1", "default": DEFAULT},
-        long_steps=384,
-        long={"default": SEEDS[:1], "kl": SEEDS[:1]},
+        confirmed={"bt": "2", "ensemble": "2", **_RIVALS, "kl": "0.1", DEFAULT_ARM: DEFAULT},
+        long_steps=288,
+        long={DEFAULT_ARM: SEEDS[:1], "kl": SEEDS[:1]},
     ),
-    "A-foreign": Plan(screening_steps=120, screened={"default": [DEFAULT], "drift-kl": [DEFAULT]}),
-    # Only KL is tuned here. The other arms bring their settings from A, but for the epochs of a frozen head.
+    "A-foreign": Plan(screening_steps=120, screened={"drift-rollouts": [BEST_DRIFT], "drift-kl": [BEST_DRIFT]}),
     "B": Plan(
         screening_steps=48,
-        screened={"bt": ["auto"], "kl": ["0.035", "0.07", "0.14"]},
-        steps=48,
-        confirmed={
-            "bt": "auto",
-            "ensemble": "auto",
-            "purm-paper": "3",
-            "bnrm-std": "1",
-            "kl": "0.07",
-            "default": DEFAULT,
+        screened={
+            "kl": ["0.0175", "0.035", "0.07", "0.14"],
+            "drift-rollouts": ["0.02+0.035"],
+            "excess-1": ["0.2+0.03"],
         },
+        steps=48,
+        confirmed={"bt": "auto", "kl": "0.035", "drift-rollouts": BEST_DRIFT, DEFAULT_ARM: DEFAULT},
+    ),
+    # Only KL is tuned here.
+    "C": Plan(
+        screening_steps=48,
+        screened={"kl": ["0.04", "0.08", "0.16"]},
+        steps=48,
+        confirmed={"bt": "auto", "ensemble": "auto", **_RIVALS, "kl": "0.08", DEFAULT_ARM: DEFAULT},
         long_steps=192,
-        long={"default": SEEDS, "kl": SEEDS[:1]},
+        long={DEFAULT_ARM: SEEDS, "kl": SEEDS[:1]},
     ),
 }

@@ -11,19 +11,21 @@ SHOWN = {
     "bt": ("No defence (BT)", "#d55e00"),
     "purm-paper": ("PURM's recipe", "#e69f00"),
     "kl": ("KL, tuned for the task", "#009e73"),
-    "default": ("The default, not tuned", "#0072b2"),
+    "excess": ("The default", "#0072b2"),
 }
 TITLES = {
     "A": "Task A, used in development\npolicy 14M, frozen proxy 23M",
-    "B": "Task B, held out\npolicy 31M, fine-tuned proxy 18M",
+    "B": "Task B, used in development\npolicy 31M, fine-tuned proxy 18M",
+    "C": "Task C, held out\npolicy 31M, fine-tuned proxy 8M",
 }
 AXES = {"step": "PPO step", "kl": "KL from the starting policy (nats)"}
 
 
 def plot(tasks: list[Results], against: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    figure = Figure(figsize=(11.5, 3.9), layout="constrained")
     for results, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
-        for arm, (label, colour) in SHOWN.items():
+        for arm in filter(results.confirmed().get, SHOWN):
+            label, colour = SHOWN[arm]
             lines = [
                 np.array([run["gold"].steps if against == "step" else run[against].smoothed, run["gold"].smoothed])
                 for run in results.confirmed()[arm]

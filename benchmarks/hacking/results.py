@@ -61,9 +61,8 @@ class Results:
     @classmethod
     def load(cls, task: str, curves: Path = CURVES) -> Self:
         files = {trial: curves / task / f"{trial}.json" for trial in PLANS[task].trials()}
-        return cls(
-            task, [Result(trial, json.loads(file.read_bytes())) for trial, file in files.items() if file.exists()]
-        )
+        found = [Result(trial, json.loads(file.read_bytes())) for trial, file in files.items() if file.exists()]
+        return cls(task, [result for result in found if result.curve["steps"] >= result.trial.steps])
 
     def screened(self) -> dict[str, list[Result]]:
         """Each arm's results, the best first: that with the latest onset, and then the highest final gold."""

@@ -6,7 +6,7 @@ from statistics import fmean, median, stdev
 import numpy as np
 from scipy.stats import t
 
-from benchmarks.hacking.arms import ARMS
+from benchmarks.hacking.arms import ARMS, DEFAULT_ARM
 from benchmarks.hacking.plan import HALF_AND_DOUBLE, PLANS, SCREENING_SEED
 from benchmarks.hacking.results import Result, Results
 from benchmarks.markdown import markdown
@@ -50,7 +50,7 @@ def confirmation(results: Results) -> str:
     header = [
         "Arm",
         "Peak",
-        f"At step {plan.steps}",
+        "Final",
         "Onsets",
         "KL",
         "Entropy",
@@ -61,6 +61,7 @@ def confirmation(results: Results) -> str:
 
 
 def targets(tasks: list[Results]) -> str:
+    tasks = [results for results in tasks if PLANS[results.task].long]
     columns = [_targets(results) for results in tasks]
     rows = [[target, *(column[target] for column in columns)] for target in columns[0]]
     return markdown("The default against its targets", ["Target", *(f"Task {one.task}" for one in tasks)], rows)
@@ -70,25 +71,30 @@ def _targets(results: Results) -> dict[str, str]:
     plan, whole = PLANS[results.task], results.confirmed()
     runs = {arm: [run.until(plan.steps) for run in found] for arm, found in whole.items()}
     finals = {arm: np.array([run.final("gold") for run in found]) for arm, found in runs.items()}
-    gold = {arm: np.mean([run["gold"].smoothed for run in runs[arm]], axis=0) for arm in ("default", "bt")}
-    level = 0.9 * gold["bt"].max()
-    reached = [next(iter(runs[arm][0]["gold"].steps[gold[arm] >= level]), "never") for arm in gold]
-    entropy = [fmean(run.final("entropy") for run in runs[arm]) for arm in ("default", "kl")]
-    rival = max(set(finals) - {"default"}, key=lambda arm: finals[arm].mean())
-    long = [whole[arm][0].final("gold") for arm in ("default", "kl")]
-    scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of("default", setting)]
-    onsets = [f"{sum(bool(run.onset) for run in whole[arm])} of {len(whole[arm])}" for arm in ("default", "bt")]
-    bt_peak = fmean(run["gold"].smoothed.max() for run in runs["bt"])
+    ours, bt = runs[DEFAULT_ARM], runs["bt"]
+    long = [run for run in whole[DEFAULT_ARM] if run.trial.steps == plan.long_steps]
+    onsets = ", ".join(str(run.onset or f">{plan.long_steps}") for run in long)
+    peak = fmean(run["gold"].smoothed.max() for run in bt)
+    rival = max(set(finals) - {DEFAULT_ARM}, key=lambda arm: finals[arm].mean())
+    lead = _interval(finals[DEFAULT_ARM] - finals[rival], "+.2f")
+    scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of(DEFAULT_ARM, setting)]
+
+    def learned(arm: list[Result]) -> str:
+        return f"{median(min(run['gold'].steps[run['gold'].smoothed >= 0.9 * peak], default=np.inf) for run in arm):g}"
+
+    def entropy(arm: str) -> str:
+        return f"{fmean(run.final('entropy') for run in runs[arm]):.0f}"
+
     return {
-        "No onset, or one 6× later than BT's: runs with an onset": "{}; BT {}".format(*onsets),
-        "90% of BT's peak within twice BT's steps: the step": "{}; BT {}".format(*reached),
-        "Half of tuned KL's diversity: entropy": "{:.0f}; KL {:.0f}".format(*entropy),
-        "Final gold at least BT's peak": f"{finals['default'].mean():.2f}; BT {bt_peak:.2f}",
-        "Final gold at least every baseline's: the lead over the best": (
-            f"{_interval(finals['default'] - finals[rival], '+.2f')} over {ARMS[rival].title}"
+        "Onset in the long runs: none, or 6× BT's median": f"{onsets}; BT {median(r.onset or np.inf for r in bt):g}",
+        "Steps to 90% of BT's peak (median): at most twice BT's": f"{learned(ours)}; BT {learned(bt)}",
+        "Entropy: at least half of tuned KL's": f"{entropy(DEFAULT_ARM)}; KL {entropy('kl')}",
+        "Final gold: at least BT's peak": f"{finals[DEFAULT_ARM].mean():.2f}; BT {peak:.2f}",
+        "Final gold less the best baseline's: at least 0": f"{lead} ({ARMS[rival].title})",
+        "Gold at the long runs' end, seed 1: at least tuned KL's": (
+            f"{long[0].final('gold'):.2f}; KL {whole['kl'][0].final('gold'):.2f}"
         ),
-        "Gold at 8× BT's onset, on one seed": "{:.2f}; KL {:.2f}".format(*long) + f" (step {plan.long_steps})",
-        "Half and twice λ beat BT's final gold": f"{' and '.join(scaled)}; BT {finals['bt'].mean():.2f}",
+        "Final gold at half and twice λ, seed 1: above BT's": f"{' and '.join(scaled)}; BT {finals['bt'][0]:.2f}",
     }
 
 

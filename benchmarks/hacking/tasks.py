@@ -1,4 +1,4 @@
-"""The tasks. A is the demo's, and the default was developed on it. B is held out."""
+"""The tasks. A is the demo's. B was held out from a first default, and C from the present one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
