@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # PPO on r − λ·u, on a running Ray cluster. It resumes if it was stopped. Arguments go to `purm ppo`: try --dry-run.
+# The penalty and its KL term are the defaults of `purm ppo`.
 # It is sized for a 3B policy, an 8B reward model and an 8B gold, which all share each node's 80 GB GPUs.
 set -euo pipefail
 
