@@ -28,9 +28,8 @@ class Plan:
     """The step at which the confirmed arms are compared."""
     confirmed: Mapping[str, str] = field(default_factory=dict)
     long_steps: int = 0
-    """At least eight times BT's median onset."""
     long: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The seeds with which an arm goes on to that step."""
+    """The seeds with which an arm goes on to `long_steps`."""
 
     def trials(self) -> Iterator[Trial]:
         for arm, settings in self.screened.items():
