@@ -1,4 +1,4 @@
-"""Runs fp32 linear layers through oneDNN on a CPU. torch's default, MKL, is half as fast on AMD's processors."""
+"""Runs fp32 linear layers through oneDNN on a CPU with AVX-512, which torch's default, MKL, does not use on AMD's."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+FASTER = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""Without AVX-512, MKL is a tenth faster."""
 
 # Each new batch size compiles a kernel of about 1 MiB, and torch and oneDNN would each keep a thousand of them.
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
@@ -37,7 +39,7 @@ def fast_linears(model: Any) -> AbstractContextManager[Any]:
 
 
 def _serves(value: Any) -> bool:
-    return _AVAILABLE and value.device.type == "cpu" and value.dtype == torch.float32
+    return FASTER and value.device.type == "cpu" and value.dtype == torch.float32
 
 
 def _product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from openrlhf_purm import RewardModel
+from openrlhf_purm import RewardModel, onednn
 from openrlhf_purm.errors import ScoreError
 from openrlhf_purm.model import attention, forward, reward_model
 from openrlhf_purm.model.attention import Bucketed, Ragged, best_kernel
@@ -23,6 +23,14 @@ from tests.helpers import means
 
 CPU = torch.device("cpu")
 token_lists = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=40), min_size=1, max_size=12)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_onednn():
+    """Also on a processor where it is not the faster."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onednn, "FASTER", onednn.AVAILABLE)
+        yield
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from benchmarks.speed.inputs import Inputs
 from benchmarks.speed.models import matmul_limit, write_models
 from benchmarks.speed.race import Race
 from benchmarks.speed.workers import CUDA
+from openrlhf_purm.cli.main import keep_freed_memory
 from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.model.config import RuntimeConfig
 
@@ -38,6 +39,7 @@ parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vL
 parser.add_argument("--alone", action="store_true", help="leave the peers out")
 args = parser.parse_args()
 
+keep_freed_memory()
 os.environ.update(NO_TELEMETRY, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_ENABLE_V1_MULTIPROCESSING="0")
 os.environ.update(VLLM_CPU_KVCACHE_SPACE="2", VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_PLUGINS="")
 stock = all(map(find_spec, ["fastapi", "ray", "deepspeed", *["openrlhf", "vllm", "flash_attn"] * CUDA]))

@@ -37,5 +37,5 @@ def over_http(worker: Worker, message: dict[str, Any]) -> Round:
     start = time.perf_counter()
     replies = [reply for (reply,) in asyncio.run(burst())]
     seconds = time.perf_counter() - start
-    scores = [reply["extra_logs"].get("proxy_reward", reply["rewards"])[0] for reply in replies]
+    scores = [reply["extra_logs"].get("proxy_reward", [reply["rewards"][0] - worker.offset])[0] for reply in replies]
     return replace(worker.ask(None), seconds=seconds, scores=scores)

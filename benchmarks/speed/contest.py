@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.speed.workers import Job
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -36,6 +38,7 @@ class Round:
 class Worker:
     def __init__(self, entry: Entry, job: dict[str, Any]) -> None:
         self.entry, self.log = entry, Path(job["folder"], f"{entry.title}.log")
+        self.offset = Job(**job).offset
         command = [entry.python, "-m", "benchmarks.speed.workers", json.dumps(asdict(entry) | {"job": job})]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)

@@ -14,7 +14,7 @@ from benchmarks.speed.contest import Entry, Worker, contest, started
 from benchmarks.speed.inputs import Inputs
 from benchmarks.speed.ppo import waits
 from benchmarks.speed.workers import CUDA
-from openrlhf_purm import Sample
+from openrlhf_purm import Sample, onednn
 from openrlhf_purm.data.rendering import Renderer
 from openrlhf_purm.model.packing import Packing
 
@@ -96,7 +96,9 @@ class Race:
         if CUDA:
             entries.append(Entry("PenalizedReward, compiled", "scoring.our_python", {"compile": True}, peer=False))
             entries.append(Entry("transformers, compiled", "scoring.transformers", settings | {"compile": True}))
-        elif self.job["dtype"] == "fp32":  # This shows how much of our lead would be left where MKL is as fast.
+        elif (
+            onednn.FASTER and self.job["dtype"] == "fp32"
+        ):  # This shows how much of our lead would be left where MKL is as fast.
             title = "transformers with our oneDNN layers"
             entries.append(Entry(title, "scoring.transformers", settings | {"onednn": True}, peer=False))
         entries += [Entry("vLLM", "scoring.vllm", python=self.vllm)] if self.vllm else []

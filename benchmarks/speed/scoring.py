@@ -31,7 +31,7 @@ def our_server(rounds: Rounds, job: Job, port: int, gold: bool = False) -> None:
 def stock_server(rounds: Rounds, job: Job, port: int) -> None:
     _report_memory(rounds)
     model = f"--reward.model_name_or_path {job.classifier} --ds.param_dtype {job.dtype}"
-    run_stock("serve_rm", f"--reward.normalize_enable --host 127.0.0.1 --port {port} {model}")
+    run_stock("serve_rm", f"--host 127.0.0.1 --port {port} {model}")
 
 
 def _report_memory(rounds: Rounds) -> None:
