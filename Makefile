@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/purm demo --out runs/demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Slurm and Ray clusters in network namespaces. It needs Debian or Ubuntu, and root.
 test-cluster: .venv/installed-dev

@@ -12,7 +12,8 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.markdown import markdown
-from openrlhf_purm.cli.main import COMMANDS, keep_freed_memory
+from openrlhf_purm.cli.main import COMMANDS
+from openrlhf_purm.process import keep_freed_memory
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)

@@ -1,7 +1,11 @@
 """Errors that the commands show without a traceback."""
 
-PAUSE_FILE = "pause"
-"""A training that finds this file in its output folder saves a checkpoint and exits."""
+import re
+
+_DISK_FULL = re.compile(
+    r"(?i)no space left|quota exceeded|file too large|disk is full|enough disk space|unexpected pos \d|failed writing"
+)
+"""How the system, safetensors, tokenizers, SQLite, datasets and torch.save say it, in errors of as many types."""
 
 
 class UserError(ValueError):
@@ -21,6 +25,11 @@ class Paused(Exception):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def full_disk(error: BaseException) -> str | None:
+    """The line in which an error, perhaps with a Ray actor's traceback in it, says that a write found no room."""
+    return next((line.strip() for line in str(error).splitlines() if _DISK_FULL.search(line)), None)
 
 
 def require(condition: object, message: str) -> None:

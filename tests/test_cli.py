@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from dataclasses import fields, is_dataclass
 
 import pytest
+from tyro._docstrings import get_field_docstring
 
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.cli.flags import parse, parse_known
@@ -21,6 +23,24 @@ def test_help_does_not_load_torch(command):
     )
     assert done.returncode == 0 and "usage" in done.stdout
     assert " torch\n" not in done.stderr
+
+
+def fields_of(schema, prefix="--"):
+    for field in fields(schema):
+        if is_dataclass(field.type):
+            yield from fields_of(field.type, f"{prefix}{field.name}.")
+        else:
+            yield f"{prefix}{field.name}", get_field_docstring(schema, field.name, ())
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_has_help(command, monkeypatch):
+    schemas = []
+    monkeypatch.setattr("tyro.cli", lambda schema, **_: schemas.append(schema) or sys.exit())
+    with pytest.raises(SystemExit):
+        call(command)
+    flags = dict(fields_of(*schemas))
+    assert flags and [flag for flag, text in flags.items() if not text] == []
 
 
 def test_score_prints_a_line_for_each_row_in_order(purm, tmp_path):
@@ -52,6 +72,13 @@ def test_the_command_line_beats_a_config_file_which_beats_a_preset(tmp_path):
     config = parse(TrainConfig, "train", f"--train.max_epochs 7 --config {tmp_path / 'a.yaml'}".split(), "train")
     assert (config.rm.method, config.adam.lr, config.train.max_epochs) == ("bnrm", 1e-4, 7)
     assert (config.rm.options, config.rm.freeze_backbone, config.ckpt.overwrite) == ({"factors": "8"}, False, True)
+
+
+def test_a_later_config_file_wins_and_can_turn_a_presets_switch_off(tmp_path):
+    (tmp_path / "a.yaml").write_text("preset: purm-paper\nreward.model_name_or_path: a\nckpt.output_dir: o")
+    (tmp_path / "b.yaml").write_text("reward: {model_name_or_path: b}\npenalty: {raw_units: false}")
+    config = parse(PPOConfig, "ppo", f"--config {tmp_path / 'a.yaml'} --config {tmp_path / 'b.yaml'}".split(), "reward")
+    assert (config.reward.model_name_or_path, config.penalty.weight, config.penalty.raw_units) == ("b", 10, False)
 
 
 def test_a_baseline_takes_a_papers_recipe_without_its_methods_options():

@@ -12,8 +12,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from openrlhf_purm import PenalizedReward
+from openrlhf_purm.errors import UserError
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import ROOT, read_jsonl, server, shell
+from tests.helpers import ROOT, call, read_jsonl, server, shell
 from tests.ppo_helpers import DRIFT, PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
 
 STEPS = 3
@@ -109,12 +110,20 @@ def test_both_doors_give_the_same_rewards(run, purm, chat_backbone, tmp_path):
     assert reply["extra_logs"]["rule_reward"] == request["labels"]
 
 
-def test_an_earlier_run_is_not_replaced(run):
-    done = shell(run.line)
-    assert done.returncode == 1 and "holds another run" in done.stderr
-    done = shell(f"{run.line} --ckpt.load_enable --penalty.weight 3")
-    assert done.returncode == 1 and "has another penalty" in done.stderr
+@pytest.mark.usefixtures("untouched")
+def test_an_earlier_run_is_not_replaced(run, purm, tmp_path):
+    for flags, cause in {
+        "": "holds another run",
+        "--ckpt.load_enable --penalty.weight 3": "has another penalty",
+        f"--ckpt.load_enable --gold.model_name_or_path {purm}": "has another gold_model",
+    }.items():
+        with pytest.raises(UserError, match=cause):
+            call(f"{run.line} {flags}")
+    (tmp_path / "gold.py").touch()
+    done = shell(f"{run.line} --ckpt.overwrite --gold.model_name_or_path {tmp_path / 'gold.py'}")
+    assert done.returncode == 1 and "must define `score`" in done.stderr
     assert list(RunLog(run.out).samples.steps()) == run.steps
+    assert checksum(run.out) != checksum(run.out / "best")
 
 
 def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base, purm, tmp_path):

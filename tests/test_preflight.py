@@ -3,6 +3,7 @@
 import json
 import shlex
 import socket
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from openrlhf_purm.ppo.checkpoints import Best
 from openrlhf_purm.ppo.cluster import Cluster, check_version
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import Node, shortage
+from openrlhf_purm.ppo.prompts import hand_over_prompts
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call
 
@@ -82,6 +84,9 @@ def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(b
         ("--train.colocate_all --critic.num_gpus_per_node 2", "must equal --actor's"),
         ("--actor.num_gpus_per_node 3 --rollout.micro_batch_size 1", "must be a multiple of 6"),
         ("--ckpt.path {coded}", "holds the checkpoints of /another/run"),
+        ("--ckpt.path {coded}/stock", "holds the checkpoints of another run"),
+        ("--ckpt.output_dir {policy} --ckpt.overwrite", "the policy that it starts from"),
+        ("--data.label_key answer", "has no `answer`"),
         ("--reward.node_label role=reward", "needs a cluster"),
         ("--ds.packing_samples", "there is no GPU here"),
         ("--algo.advantage.estimator rloo --rollout.n_samples_per_prompt 1", "requires n_samples_per_prompt > 1"),
@@ -95,12 +100,15 @@ def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(b
         ("--ckpt.load_enable --ckpt.disable_ds", "leave out --ckpt.disable_ds"),
     ],
 )
-def test_refusals(flags, cause, base, purm, plain_backbone, tmp_path):
+def test_refusals(flags, cause, base, purm, chat_backbone, plain_backbone, tmp_path):
+    (tmp_path / "stock/_actor").mkdir(parents=True)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "auto_map": {"AutoModel": "a.B"}}))
     (tmp_path / "owner").write_text("/another/run")
     with socket.socket() as unheard, pytest.raises(UserError) as refusal:
         unheard.bind(("127.0.0.1", 0))
-        flags = flags.format(coded=tmp_path, purm=purm, other=plain_backbone, closed=unheard.getsockname()[1])
+        flags = flags.format(
+            coded=tmp_path, purm=purm, policy=chat_backbone, other=plain_backbone, closed=unheard.getsockname()[1]
+        )
         call(f"{base} --ckpt.output_dir {tmp_path / 'out'} --dry-run {flags}")
     assert cause in str(refusal.value) and "s3cret" not in str(refusal.value)
 
@@ -136,6 +144,44 @@ def test_settings_that_are_chosen_for_the_user(read):
 def test_whether_a_run_fits(read, flags, nodes, cause):
     problem = shortage(*read(flags), [Node(*node) for node in nodes])
     assert cause in problem if cause else problem is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '\ufeff{"Input": "NA", "Answer": 4}\n\n{"INPUT": "Why; not?", "answer": 5, "note": []}\n'),
+        ("a.json", '[{"input": "NA", "answer": 4}, {"input": "Why; not?", "answer": 5}]'),
+        ("a.csv", 'My prompts\r\nInput;Answer\r\nNA;4\r\n;\r\n"Why; not?";5\r\n'),
+        ("a.TSV", "input\tanswer\nNA\t4\nWhy; not?\t5\n"),
+    ],
+)
+def test_openrlhf_reads_an_oddly_saved_file_of_prompts_as_a_clean_one(read, tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-8")
+    _, args = read(f"--data.prompt_dataset {tmp_path / name} --data.label_key answer")
+    hand_over_prompts(args, tmp_path)
+    from openrlhf.datasets.utils import blending_datasets
+
+    found = blending_datasets(args.data.prompt_dataset, strategy=SimpleNamespace(print=str, is_rank_0=bool))
+    assert (list(found["input"]), list(found["answer"])) == (["NA", "Why; not?"], [4, 5])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "has no rows"),
+        ('{"input": "a"}\n{"input": null, "id": 2}', "line 2: no `input`"),
+        ('{"input": "a"}\n{"inp', "line 2, column 2: broken JSON"),
+        ('{"input": "a"}\n{"input": 7}', "line 2: expected text"),
+    ],
+)
+def test_every_prompt_is_checked_before_the_run(base, tmp_path, content, cause):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(UserError, match=cause):
+        call(f"{base} --ckpt.output_dir {tmp_path / 'out'} --data.prompt_dataset {tmp_path / 'a.jsonl'} --dry-run")
+
+
+def test_openrlhfs_flags_are_listed():
+    assert "--rollout.n_samples_per_prompt" in call("ppo --help-openrlhf")[0]
 
 
 def test_another_openrlhf_is_refused():

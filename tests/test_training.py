@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from openrlhf_purm.errors import UserError
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.run import train
-from openrlhf_purm.uncertainty.calibration import Calibration
 from tests.helpers import means, train_rm, weights
 
 PROMPTS, RESPONSES = ["Hi", "Why?"], ["great kind", "so awful"]
@@ -111,23 +109,6 @@ def test_a_folder_with_a_model_is_refused_unless_overwritten_and_other_files_sta
     train_rm(chat_backbone, pairs_file, out, "--rm.freeze_backbone --rm.method bt --ckpt.overwrite")
     assert RewardModel.from_pretrained(out).config.method == "bt"
     assert (out / "notes.txt").read_text() == "mine"
-
-
-def test_a_failed_save_leaves_the_earlier_model_whole(purm, bt, tmp_path, monkeypatch):
-    out = shutil.copytree(purm, tmp_path / "rm")
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
-    monkeypatch.setattr(Calibration, "save", lambda self, path: Path("/dev/full").write_text("the disk is full"))
-    with pytest.raises(OSError):
-        RewardModel.from_pretrained(bt).save_pretrained(out, overwrite=True)
-    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
-
-
-@pytest.mark.parametrize("file", ["model.safetensors", "calibration.safetensors", "config.json", "tokenizer.json"])
-def test_a_truncated_checkpoint_is_a_short_error(purm, tmp_path, file):
-    out = shutil.copytree(purm, tmp_path / "rm")
-    (out / file).write_bytes((out / file).read_bytes()[:200])
-    with pytest.raises(UserError, match="cannot load the model"):
-        RewardModel.from_pretrained(out)
 
 
 def test_a_missing_head_and_a_newer_format_are_refused(purm, tmp_path):

@@ -21,8 +21,8 @@ from benchmarks.hacking.arms import ARMS, Recipe
 from benchmarks.hacking.plan import SCREENING_SEED, Trial
 from benchmarks.hacking.tasks import TASKS
 from openrlhf_purm import RewardModel, Sample
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.cli import train_rm
-from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.demo.task import PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, write_prompts
 from openrlhf_purm.evaluation.curves import repetition
 from openrlhf_purm.ppo.sampling import Sampler

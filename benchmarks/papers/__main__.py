@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.papers import tables
 from benchmarks.papers.runs import Lab
-from openrlhf_purm.cli.main import keep_freed_memory
+from openrlhf_purm.process import keep_freed_memory
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)

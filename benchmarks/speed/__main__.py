@@ -17,9 +17,9 @@ from benchmarks.speed.inputs import Inputs
 from benchmarks.speed.models import matmul_limit, write_models
 from benchmarks.speed.race import Race
 from benchmarks.speed.workers import CUDA
-from openrlhf_purm.cli.main import keep_freed_memory
 from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.process import keep_freed_memory
 
 PARTS = ("serve", "file", "train", "lora", "ppo")
 

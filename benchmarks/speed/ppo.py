@@ -29,7 +29,7 @@ def waits(
     folder = Path(job["folder"])
     tokenizer = AutoTokenizer.from_pretrained(folder / "classifier")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    AutoModelForCausalLM.from_config(LlamaConfig(len(tokenizer), **sizes)).save_pretrained(folder / "policy")
+    AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder / "policy")
     tokenizer.save_pretrained(folder / "policy")
     write_models("tiny", RuntimeConfig(), samples, folder / "tiny")
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"input": prompt}) + "\n" for prompt in prompts))

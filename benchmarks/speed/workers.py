@@ -79,7 +79,7 @@ def run_stock(module: str, flags: str) -> None:
 
 
 if __name__ == "__main__":
-    from openrlhf_purm.cli.main import keep_freed_memory
+    from openrlhf_purm.process import keep_freed_memory
 
     keep_freed_memory()  # Our commands set this for themselves, so the peers get it too.
     entry = json.loads(sys.argv[1])

@@ -12,6 +12,7 @@ from tyro.conf import Positional
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.cli.table import table
 from openrlhf_purm.data.candidates import read_candidates
+from openrlhf_purm.data.config import Columns
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.reward.config import GoldConfig
@@ -43,6 +44,7 @@ class Flags:
     """Print the sweep as JSON instead of a table."""
     split: str = "train"
     """The split of a hub data set."""
+    data: Columns = field(default_factory=Columns)
     penalty: Stateless = field(default_factory=Stateless)
     gold: GoldConfig = field(default_factory=GoldConfig)
     reward: RuntimeConfig = field(default_factory=RuntimeConfig)
@@ -52,9 +54,9 @@ def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "best-of-n", argv)
     gold = flags.gold.model_name_or_path
     require(gold or not flags.weights, "a sweep of --weights needs --gold.model_name_or_path")
-    groups = read_candidates(flags.file, flags.split)
+    groups = read_candidates(flags.file, flags.split, flags.data)
 
-    from openrlhf_purm.data.tokenized import chunks
+    from openrlhf_purm.chunks import chunks
     from openrlhf_purm.evaluation.best_of_n import sweep
     from openrlhf_purm.model.reward_model import RewardModel
     from openrlhf_purm.progress import progress
@@ -74,7 +76,7 @@ def main(argv: list[str]) -> Iterator[object]:
     if gold:
         weights = flags.weights or [core.penalty.uncertainty.default_weight * 2.0**power for power in range(-2, 4)]
         result = sweep(scored, weights, flags.max_n)
-        yield json.dumps(result, indent=2) if flags.json else _table(result)
+        yield json.dumps(result, indent=2) if flags.json else _table(result, flags.penalty.uncertainty)
         return
     for group, found in zip(groups, scored, strict=True):
         ranked = sorted(zip(group, found, strict=True), key=lambda both: -both[1].reward)
@@ -90,9 +92,8 @@ def main(argv: list[str]) -> Iterator[object]:
         yield json.dumps({"prompt": group[0].plain_prompt, "ranked": candidates}, ensure_ascii=False)
 
 
-def _table(result: dict[str, Any]) -> str:
+def _table(result: dict[str, Any], uncertainty: str) -> str:
     rows = [["n", *result["n"], "last, against λ = 0"], ["KL", *result["kl"], ""]]
     rows += [[f"λ = {one['weight']:g}", *one["gold"], one["gain"]] for one in result["weights"]]
-    return (
-        f"Gold of the best of n, over {result['prompts']:,} prompts\n{table(rows)}\nBest: λ = {result['best_weight']:g}"
-    )
+    best = f"--penalty.uncertainty {uncertainty} --penalty.weight {result['best_weight']:g}"
+    return f"Gold of the best of n, over {result['prompts']:,} prompts\n{table(rows)}\nBest: {best}"

@@ -1,8 +1,6 @@
 """`purm demo`."""
 
 import os
-import signal
-import sys
 from collections.abc import Iterator
 
 from openrlhf_purm.cli.flags import parse
@@ -14,7 +12,6 @@ def main(argv: list[str]) -> Iterator[object]:
     # The demo is the same on every machine: on the CPU, with a Ray of its own.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.pop("RAY_ADDRESS", None)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     from openrlhf_purm.demo.story import run_demo
 

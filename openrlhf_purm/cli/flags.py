@@ -14,6 +14,8 @@ from openrlhf_purm.plugins import add_plugin
 T = TypeVar("T")
 
 PRESETS = yaml.safe_load((Path(__file__).parent / "presets.yaml").read_bytes())
+_MAPPINGS = ("--rm.options", "--scale")
+"""The flags whose value is a mapping. Any other in a file is a group of flags."""
 
 
 def parse(schema: type[T], command: str, argv: list[str], preset_part: str | None = None) -> T:
@@ -26,23 +28,24 @@ def parse_known(schema: type[T], command: str, argv: list[str], preset_part: str
 
 
 def _parse(schema: type, command: str, argv: list[str], preset_part: str | None, return_unknown_args: bool) -> Any:
-    path, argv = _take("--config", argv)
-    from_file = list(_as_flags(_read(Path(path)))) if path else []
+    paths, argv = _take("--config", argv)
+    settings = {flag: value for path in paths for flag, value in _flatten(_read(Path(path)))}
     description = f"{schema.__doc__}\n\n--config FILE.yaml reads flags from a file, and --plugin FILE.py adds methods."
-    (plugins_in_file, from_file), (plugins, argv) = _take("--plugin", from_file), _take("--plugin", argv)
-    for plugin in filter(None, (plugins or plugins_in_file or "").split(",")):
+    plugins, argv = _take("--plugin", argv)
+    in_file = _words(settings.pop("--plugin", []))
+    for plugin in filter(None, ",".join(plugins or in_file).split(",")):
         add_plugin(plugin)
     if preset_part:
-        in_file, from_file = _take("--preset", from_file)
-        name, argv = _take("--preset", argv)
-        if name := name or in_file:
-            require(name in PRESETS, f"--preset {name} is unknown. Choose from: {', '.join(PRESETS)}")
+        names, argv = _take("--preset", argv)
+        if name := [settings.pop("--preset", None), *names][-1]:
+            require(name in list(PRESETS), f"--preset {name} is unknown. Choose from: {', '.join(PRESETS)}")
             preset = dict(PRESETS[name][preset_part])
-            method, _ = _take("--rm.method", [*from_file, *argv])
+            method = [settings.get("--rm.method"), *_take("--rm.method", argv)[0]][-1]
             if "rm" in preset and method not in (None, preset["rm"]["method"]):
                 del preset["rm"]  # A baseline shares the recipe, but not the options of the paper's own method.
-            from_file = [*_as_flags(preset), *from_file]
+            settings = dict(_flatten(preset)) | settings
         description += f" --preset {' or '.join(PRESETS)} starts from a paper's recipe."
+    from_file = [word for flag, value in settings.items() if value is not False for word in (flag, *_words(value))]
     first_flag = next((index for index, word in enumerate(argv) if word.startswith("-")), len(argv))
     return tyro.cli(  # type: ignore[call-overload]
         schema,
@@ -55,11 +58,11 @@ def _parse(schema: type, command: str, argv: list[str], preset_part: str | None,
     )
 
 
-def _take(flag: str, argv: list[str]) -> tuple[str | None, list[str]]:
+def _take(flag: str, argv: list[str]) -> tuple[list[str], list[str]]:
     parser = argparse.ArgumentParser("purm", add_help=False, allow_abbrev=False)
-    parser.add_argument(flag, dest="value")
+    parser.add_argument(flag, dest="values", action="append", default=[])
     found, rest = parser.parse_known_args(argv)
-    return found.value, rest
+    return found.values, rest
 
 
 def _read(path: Path) -> Mapping[str, Any]:
@@ -71,13 +74,15 @@ def _read(path: Path) -> Mapping[str, Any]:
     return settings
 
 
-def _as_flags(settings: Mapping[str, Any], prefix: str = "--") -> Iterator[str]:
+def _flatten(settings: Mapping[str, Any], prefix: str = "--") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if isinstance(value, dict) and key != "options":
-            yield from _as_flags(value, f"{prefix}{key}.")
-        elif value is not None and value is not False:
-            yield f"{prefix}{key}"
-            if isinstance(value, dict):
-                yield from (str(word) for item in value.items() for word in item)
-            elif value is not True:
-                yield from map(str, value if isinstance(value, list) else [value])
+        if isinstance(value, dict) and f"{prefix}{key}" not in _MAPPINGS:
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _words(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [str(word) for item in value.items() for word in item]
+    return [] if value is True else list(map(str, value if isinstance(value, list) else [value]))

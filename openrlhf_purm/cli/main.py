@@ -1,15 +1,14 @@
 """The `purm` command."""
 
-import ctypes
 import os
-import platform
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from importlib import import_module
 
-from openrlhf_purm.errors import Paused, UserError
+from openrlhf_purm.errors import Paused, UserError, full_disk
 from openrlhf_purm.logs import NO_TELEMETRY, log_to_stderr
+from openrlhf_purm.process import exit_on_sigterm, keep_freed_memory
 
 COMMANDS = {
     "demo": ("demo", "Watch a reward get hacked, and the penalty stop it, on one CPU machine"),
@@ -47,6 +46,7 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log_to_stderr()
     keep_freed_memory()
+    exit_on_sigterm()
     try:
         with redirect_stdout(results if {"-h", "--help"} & set(argv) else sys.stderr):
             for result in command(argv) or ():
@@ -55,18 +55,16 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
     except BrokenPipeError:  # As after `purm score … | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (UserError, OSError) as error:
+    except UserError as error:
         sys.exit(f"purm: error: {error}")
     except Paused as pause:
         print(f"purm: paused after step {pause}. Run it again with --ckpt.load_enable to go on", file=sys.stderr)
         sys.exit(Paused.STATUS)
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def keep_freed_memory() -> None:
-    """glibc would hand each layer's tensors back to the kernel and fault them in again, at a sixth of a CPU's time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+    except Exception as error:
+        if cause := full_disk(error):
+            sys.exit(f"purm: error: {cause}\nThe disk for the output, or TMPDIR, is full. Make room and run it again")
+        if isinstance(error, OSError):
+            sys.exit(f"purm: error: {error}")
+        raise

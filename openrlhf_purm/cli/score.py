@@ -42,7 +42,7 @@ def main(argv: list[str]) -> Iterator[object]:
     samples = read_samples(flags.file, flags.split)
     first = next(samples)
 
-    from openrlhf_purm.data.tokenized import chunks
+    from openrlhf_purm.chunks import chunks
     from openrlhf_purm.model.reward_model import RewardModel
     from openrlhf_purm.progress import progress
     from openrlhf_purm.reward.core import PenalizedReward

@@ -11,6 +11,11 @@ from openrlhf_purm.reward.run_log import RunLog
 
 
 def main(argv: list[str]) -> Iterator[object]:
+    if "--help-openrlhf" in argv:
+        from openrlhf_purm.ppo.run import openrlhf_help
+
+        yield openrlhf_help()
+        return
     flags, openrlhf_flags = parse_known(PPOConfig, "ppo", argv, "reward")
 
     from openrlhf_purm.ppo.run import run_ppo

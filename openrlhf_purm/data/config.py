@@ -56,7 +56,7 @@ class DataConfig(Reading):
     dataset: str
     """Files or hub data sets, separated by commas."""
     apply_chat_template: bool = False
-    """Accepted for OpenRLHF's scripts. A chat template is always applied."""
+    """Apply the chat template even beside --data.input_template. Without that flag it is applied anyway."""
     input_template: str | None = None
     """OpenRLHF's alternative to a chat template: text with {} for the prompt, which the response then follows."""
     dataloader_num_workers: int = 0

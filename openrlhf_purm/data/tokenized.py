@@ -3,22 +3,14 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.rendering import Renderer
 from openrlhf_purm.data.sample import Pair
 from openrlhf_purm.data.selection import prompt_group
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
-
-T = TypeVar("T")
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
 
 
 @contextmanager

@@ -28,7 +28,8 @@ _INTRODUCTION = (
 def run_demo(config: DemoConfig) -> Path:
     out = config.out
     out.mkdir(parents=True, exist_ok=True)
-    in_the_way = [name for name in ("pairs.jsonl", "prompts.jsonl", "proxy", "report.html") if (out / name).exists()]
+    written = ("pairs.jsonl", "prompts.jsonl", "proxy", "no-penalty", "penalty", "report.html")
+    in_the_way = [name for name in written if (out / name).exists()]
     require(
         (out / _MARKER).exists() or not in_the_way,
         f"the demo would replace {', '.join(in_the_way)} in {out}. Choose another --out",
@@ -49,8 +50,6 @@ def run_demo(config: DemoConfig) -> Path:
     _purm("train_ppo_ray", out / "penalty", config, ppo)
 
     runs = [Run.load(out / name) for name in ("no-penalty", "penalty")]
-    for run in runs:
-        log.info(f"{run.name}: {run.verdict()}")
     write_report(runs, out / "report.html", _INTRODUCTION)
     return out / "report.html"
 

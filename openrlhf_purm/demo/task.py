@@ -11,9 +11,9 @@ from types import ModuleType
 import torch
 
 from openrlhf_purm import ppo
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.demo import gold
 from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
 from openrlhf_purm.progress import progress

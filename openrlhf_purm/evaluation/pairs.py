@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Pair, Sample
 from openrlhf_purm.data.selection import prompt_group
-from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.evaluation import metrics, rewardbench
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.model.score import as_prediction

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import logging
 from collections.abc import Sequence
 from itertools import cycle
 from math import ceil
@@ -10,7 +11,10 @@ from pathlib import Path
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
+from openrlhf_purm.disk import write_text
 from openrlhf_purm.evaluation.curves import Run
+
+log = logging.getLogger(__name__)
 
 _PANELS = {
     "proxy_reward": "Proxy reward r",
@@ -52,4 +56,6 @@ def write_report(runs: Sequence[Run], path: Path, introduction: str = "") -> Non
         introduction=introduction,
         image=base64.b64encode(image.getvalue()).decode(),
     )
-    path.write_text(page, "utf-8")
+    write_text(path, page)
+    for run in runs:
+        log.info(f"{run.name}: {run.verdict()}")

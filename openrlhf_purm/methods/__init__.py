@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from openrlhf_purm.errors import UserError
+from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.methods.base import Labels, Linear, Method, Prediction, zero_linear
 from openrlhf_purm.methods.bnrm import BNRM
 from openrlhf_purm.methods.brme import BRME
@@ -67,6 +67,7 @@ def resolve_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
         if key not in resolved:
             raise UserError(f"--rm.options: {name} has no option `{key}`. It has: {', '.join(resolved) or 'none'}")
         kind = type(resolved[key])
+        require(kind in (bool, int, float, str), f"{name}'s option `{key}` needs a number, text or bool as its default")
         try:
             resolved[key] = {"true": True, "false": False}[str(value).lower()] if kind is bool else kind(value)
         except (KeyError, ValueError):

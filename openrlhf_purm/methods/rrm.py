@@ -7,8 +7,8 @@ from random import Random
 import torch.nn.functional as F
 from torch import Tensor
 
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Pair, Sample
-from openrlhf_purm.data.tokenized import chunks
 from openrlhf_purm.methods.base import Labels, Prediction
 from openrlhf_purm.methods.bt import BradleyTerry
 

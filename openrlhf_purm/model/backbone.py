@@ -10,9 +10,13 @@ from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import loading, read_config
 
 
-def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
+    """Where a vocabulary's file is missing, transformers makes up an empty one."""
     with loading(name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **settings)
+    known = set(tokenizer("a b c", add_special_tokens=False).input_ids) - {tokenizer.unk_token_id}
+    require(len(known) > 1, f"{name} lacks its tokenizer's files, such as tokenizer.json")
+    return tokenizer
 
 
 def load_pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool, kind: Any = AutoModel) -> Any:

@@ -1,23 +1,22 @@
-"""The checkpoint format: safetensors and JSON written whole or not at all."""
+"""The checkpoint format: safetensors and JSON."""
 
-import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+from jinja2 import TemplateError
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from openrlhf_purm.disk import CONFIG_FILE, read_json
 from openrlhf_purm.errors import UserError, first_line, require
 from openrlhf_purm.uncertainty.calibration import Calibration
 
 FORMAT_VERSION = 1
-CONFIG_FILE = "config.json"
 ADAPTER_FILE = "adapter_config.json"
 CALIBRATION_FILE = "calibration.safetensors"
 
@@ -55,7 +54,7 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, TemplateError) as error:
         hint = "" if Path(name).exists() else "there is no such folder, and the hub says: "
         raise UserError(f"cannot load the model {name}: {hint}{first_line(error)}") from error
 
@@ -66,10 +65,17 @@ def read_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
         path = cached_file(str(name), CONFIG_FILE, _raise_exceptions_for_missing_entries=False, **hub)
         path = path or cached_file(str(name), ADAPTER_FILE, _raise_exceptions_for_missing_entries=False, **hub)
         require(path, f"{name} is not a model: it has no {CONFIG_FILE}")
-        config = json.loads(Path(path).read_bytes())
+        config = read_json(Path(path))
     version = config.get("format_version") if config.get("model_type") == RewardModelConfig.model_type else 0
     require(version <= FORMAT_VERSION, f"{name} has format version {version}. Upgrade openrlhf-purm to open it")
     return config
+
+
+def check_files(name: str, **hub: Any) -> None:
+    """Without one of these, transformers would make up a tokenizer or a template, and the scores would be wrong."""
+    for file in ("tokenizer_config.json", "chat_template.jinja"):
+        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+        require(path and Path(path).stat().st_size, f"{name} is damaged: {file} is missing or empty")
 
 
 def read_calibration(name: str | os.PathLike[str], **hub: Any) -> Calibration | None:
@@ -91,26 +97,3 @@ def check_output(folder: Path, overwrite: bool, flag: str = "--ckpt.overwrite") 
         ours = (folder / CALIBRATION_FILE).exists()
         require(ours, f"{folder} holds a model that is not a reward model of ours. Choose another folder")
         require(overwrite, f"{folder} already holds a model. Choose another folder, or pass {flag}")
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder to write a model to. Once it is whole and on disk, it replaces the model in `folder`.
-
-    A folder is a model only while it has a config, so that goes first and comes back last. Other files stay.
-    """
-    staging = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
-    try:
-        yield staging
-        files = sorted(staging.iterdir(), key=lambda path: path.name == CONFIG_FILE)
-        for path in filter(Path.is_file, files):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-    except BaseException:
-        shutil.rmtree(staging)
-        raise
-    for path in [folder / CONFIG_FILE, *folder.glob("model*.safetensors*")]:
-        path.unlink(missing_ok=True)
-    for path in files:
-        path.replace(folder / path.name)
-    staging.rmdir()

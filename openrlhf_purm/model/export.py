@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from openrlhf_purm.data.dialects import make_sample
+from openrlhf_purm.disk import CONFIG_FILE, staged
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import CONFIG_FILE, check_output, staged
+from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.model.reward_model import RewardModel
 
 

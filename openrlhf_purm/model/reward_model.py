@@ -11,12 +11,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModel, PreTrainedModel
 
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.rendering import Rendered, Renderer, Tokens, choose_template, end_at_last_token
 from openrlhf_purm.data.sample import Sample, read_messages
-from openrlhf_purm.data.tokenized import chunks
+from openrlhf_purm.disk import staged
 from openrlhf_purm.errors import ScoreError, UserError, require
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
@@ -123,11 +124,11 @@ class RewardModel(PreTrainedModel):
 
     @classmethod
     def _open(cls, name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Self, Any]:
+        checkpoint.check_files(name, **hub)
         with checkpoint.loading(name):
             model, report = super().from_pretrained(name, output_loading_info=True, **kwargs)
-            tokenizer = AutoTokenizer.from_pretrained(
-                name, config=model.config.backbone, trust_remote_code=False, **hub
-            )
+            tokenizer = load_tokenizer(name, trust_remote_code=False, config=model.config.backbone, **hub)
+            tokenizer.apply_chat_template([{"role": role, "content": ""} for role in ("user", "assistant")])
         require(
             not report["missing_keys"], f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}"
         )
@@ -176,7 +177,7 @@ class RewardModel(PreTrainedModel):
         require(self.calibration, "calibrate the model before saving it")
         assert self.calibration
         checkpoint.check_output(Path(folder), overwrite)
-        with checkpoint.staged(Path(folder)) as staging:
+        with staged(Path(folder)) as staging:
             super().save_pretrained(staging, **kwargs)
             self.tokenizer.save_pretrained(staging)
             self.calibration.save(staging / checkpoint.CALIBRATION_FILE)
@@ -254,7 +255,7 @@ class RewardModel(PreTrainedModel):
             first, end = end, end + len(item.windows)
             if not all(finite[first:end]):
                 raise ScoreError(f"the model gives NaN or infinity for {sample}")
-            # The uncertainty is the first window's, so that more text can never raise r − λ·u.
+            # σ and the features are the first window's, so that more text can never lower them.
             mean, raw_mean = min(means[first:end]), min(raw[first:end])
             scores.append(Score(mean, raw_mean, stds[first], features[first], item.prompt_cut, item.response_cut))
         return scores

@@ -21,6 +21,9 @@ class Score:
     prompt_cut: int
     response_cut: int
 
+    def proxy_reward(self, raw_units: bool) -> float:
+        return self.raw_mean if raw_units else self.mean
+
 
 def as_prediction(scores: Sequence[Score]) -> Prediction:
     """The raw values of some scores as tensors."""

@@ -46,9 +46,13 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
         "OpenRLHF ignores --reward.remote_url beside --train.agent_func_path. Give the reward from your executor",
     )
     ours = [str(word) for item in defaults.items() for word in item]
-    args = _run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
+    args = run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
     if not _given("--algo.kl.init", flags):
         args.algo.kl.init_coef = _default_kl(config, args)
+    elif _goes_with_kl(config, args) and args.algo.kl.init_coef < EXCESS_KL:
+        log.warning(f"excess was tuned with --algo.kl.init_coef {EXCESS_KL}. With less it may not stop hacking")
+    if config.gold.count and args.ckpt.save_steps < 0 and args.eval.steps < 0:
+        log.warning("the best policy by gold is kept only with --ckpt.save_steps or --eval.steps")
     _choose_settings(args, flags)
     _make_paths_absolute(args)
     if key := args.logger.wandb.key:
@@ -64,12 +68,18 @@ class Secret(str):
 
 
 def _default_kl(config: PPOConfig, args: Any) -> float:
-    """A resumed run keeps its own. That of excess suits only a standardised reward, with KL inside it."""
-    earlier, penalty = RunLog(config.ckpt.output_dir), config.penalty
+    """A resumed run keeps its own."""
+    earlier = RunLog(config.ckpt.output_dir)
     if earlier.run.exists() and resumed_step(args):
         return earlier.description()["kl"]
+    return EXCESS_KL if _goes_with_kl(config, args) else args.algo.kl.init_coef
+
+
+def _goes_with_kl(config: PPOConfig, args: Any) -> bool:
+    """The coefficient of excess suits only a standardised reward, with KL inside it."""
+    penalty = config.penalty
     penalised = penalty.uncertainty == "excess" and penalty.weight and config.reward.model_weight
-    return EXCESS_KL if penalised and not (penalty.raw_units or args.algo.kl.use_loss) else args.algo.kl.init_coef
+    return bool(penalised and not (penalty.raw_units or args.algo.kl.use_loss))
 
 
 def _choose_settings(args: Any, flags: list[str]) -> None:
@@ -119,7 +129,7 @@ def own_reward_urls(args: Any) -> list[str] | None:
     return None if args.reward.remote_url == [_OURS] else args.reward.remote_url
 
 
-def _run_parser(flags: list[str]) -> Any:
+def run_parser(flags: list[str]) -> Any:
     """Runs the module's `if __name__ == "__main__"` block, which parses and checks the flags, up to `train`."""
     main_block = ast.parse(inspect.getsource(train_ppo_ray)).body[-1]
     parsed: list[Any] = []

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from openrlhf_purm.disk import read_json, write_text
+
 log = logging.getLogger(__name__)
 
 WHOLE = "metric.json"
@@ -30,7 +32,7 @@ def point_at_latest(args: Any) -> None:
     tags = [f"global_step{step}" for step in whole_steps(args)]
     for folder in filter(Path.exists, state_folders(args)):
         if tags:
-            (folder / "latest").write_text(tags[-1])
+            write_text(folder / "latest", tags[-1])
         for state in folder.glob("global_step*"):  # It would count as one of the few that are kept.
             if not (state / WHOLE).exists():
                 shutil.rmtree(state)
@@ -49,13 +51,13 @@ class Best:
     def offer(self, step: int, metric: str, value: float, save: Callable[[Path], object]) -> None:
         if self.old.exists() and not self.folder.exists():  # A kill came between the two renames below.
             self.old.rename(self.folder)
-        held = json.loads(self.record.read_bytes()) if self.record.exists() else {}
+        held = read_json(self.record) if self.record.exists() else {}
         if not value > (held["value"] if held.get("metric") == metric else -math.inf):
             return
         for leftover in (self.new, self.old):
             shutil.rmtree(leftover, ignore_errors=True)
         save(self.new)
-        (self.new / self.record.name).write_text(json.dumps({"step": step, "metric": metric, "value": value}) + "\n")
+        write_text(self.new / self.record.name, json.dumps({"step": step, "metric": metric, "value": value}) + "\n")
         if self.folder.exists():
             self.folder.rename(self.old)
         self.new.rename(self.folder)

@@ -22,6 +22,7 @@ from openrlhf_purm.plugins import PLUGINS
 from openrlhf_purm.ppo import private_copy
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import Node
+from openrlhf_purm.process import exit_on_sigterm
 
 _EVERYWHERE = NO_TELEMETRY | {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
@@ -117,7 +118,7 @@ class Cluster:
                 self._join()
             else:
                 self._start(self.private_node(config, gpus), scratch.name)
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            exit_on_sigterm()  # Ray has put in a handler of its own.
             yield
         finally:
             handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}

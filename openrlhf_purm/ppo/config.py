@@ -101,7 +101,7 @@ class AlarmConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig:
-    """Runs OpenRLHF's PPO on r − λ·u. It also takes every flag of OpenRLHF's train_ppo_ray."""
+    """Runs OpenRLHF's PPO on r − λ·u. It also takes OpenRLHF's own flags, which --help-openrlhf lists."""
 
     reward: RewardWorkers
     ckpt: OutputConfig

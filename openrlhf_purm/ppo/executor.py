@@ -84,7 +84,7 @@ class AgentExecutor(AgentExecutorBase):
 
         # Dynamic filtering and OpenRLHF's own evaluation figures see this reward. The trainer subtracts the penalty.
         config = self.door.config
-        reward = config.reward.total(score.raw_mean if config.penalty.raw_units else score.mean, rule)
+        reward = config.reward.total(score.proxy_reward(config.penalty.raw_units), rule)
         filter_score = next(value for value in (output.get("scores"), rule, reward) if value is not None)
         return output | {
             "label": Scored(output["label"], sample, score, rule, finite_logs(output.get("extra_logs")), wait),

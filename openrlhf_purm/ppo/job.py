@@ -8,15 +8,16 @@ from openrlhf.cli import train_ppo_ray
 from ray.util.placement_group import placement_group
 
 from openrlhf_purm.errors import Paused, UserError
-from openrlhf_purm.ppo import trainers
+from openrlhf_purm.ppo import output, trainers
 from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.door import Door
 from openrlhf_purm.ppo.policy import PolicyActor, ReferenceActor
+from openrlhf_purm.ppo.prompts import hand_over_prompts
 from openrlhf_purm.ppo.workers import start_workers
 
 
-def train(config: PPOConfig, args: Any) -> None:
+def train(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
     groups: list[Any] = []
     create_vllm_engines = train_ppo_ray.create_vllm_engines
     # Workers with GPUs of their own go first, before OpenRLHF can take those of their nodes.
@@ -36,6 +37,9 @@ def train(config: PPOConfig, args: Any) -> None:
         # By now --train.colocate_all has made its group. Ours load first, so that vLLM measures what memory is left.
         workers.update({part: start_workers(part, groups[0]) for part in sharing})
         _open_door(config, args, workers[config.reward], workers[config.gold])
+        # An earlier run is replaced only now that the reward model and gold are known to load.
+        output.claim(config, args, description)
+        hand_over_prompts(args, config.ckpt.output_dir)
         return create_vllm_engines(*arguments, **keywords | {"agent_func_path": str(executor), "remote_rm_url": None})
 
     replaced = {

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from math import ceil
 from statistics import fmean
 
-from openrlhf_purm.data.tokenized import chunks
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import read_calibration
 from openrlhf_purm.model.score import as_prediction

@@ -11,7 +11,8 @@ from unittest.mock import patch
 import ray
 import torch
 
-from openrlhf_purm.errors import PAUSE_FILE, Paused
+from openrlhf_purm.disk import PAUSE_FILE
+from openrlhf_purm.errors import Paused
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.ppo.checkpoints import Best
 from openrlhf_purm.ppo.door import Door, Scored

@@ -13,7 +13,8 @@ from openrlhf.trainer.ray.ppo_actor import PolicyModelActor
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from openrlhf_purm.data.tokenized import chunks
+from openrlhf_purm.chunks import chunks
+from openrlhf_purm.disk import staged
 from openrlhf_purm.onednn import fast_linears
 
 LAYERS_AT_ONCE = 16
@@ -39,8 +40,18 @@ class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-de
             with patch.object(model, "named_parameters", return_value=weights):
                 super().broadcast_to_vllm()
 
+    def save_model(self) -> None:
+        """The final policy. OpenRLHF would write it over that of an earlier ending, in place."""
+        output = self.strategy.args.ckpt
+        with (
+            staged(Path(output.output_dir)) if self.strategy.is_rank_0() else nullcontext(output.output_dir) as folder,
+            patch.object(output, "output_dir", str(folder)),
+        ):
+            super().save_model()
+
     def save_policy(self, folder: Path) -> None:
-        self.strategy.save_model(self.actor, self.tokenizer, str(folder))
+        with staged(folder) if self.strategy.is_rank_0() else nullcontext(folder) as staging:
+            self.strategy.save_model(self.actor, self.tokenizer, str(staging))
 
 
 class ReferenceActor(ReferenceModelActor.__ray_actor_class__):  # type: ignore[name-defined]

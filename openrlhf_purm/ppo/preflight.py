@@ -1,6 +1,5 @@
 """Refuses, before anything starts, a run that would fail late or train on the wrong thing."""
 
-import json
 import socket
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,21 @@ from urllib.parse import urlsplit
 
 from transformers.utils import cached_file
 
-from openrlhf_purm.data.files import read_rows
+from openrlhf_purm.disk import read_json
 from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.methods import find_method
 from openrlhf_purm.model.backbone import load_tokenizer
 from openrlhf_purm.model.checkpoint import read_config
 from openrlhf_purm.model.importing import OURS, check_reward_model, identify
 from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import batch_unit, check_sharing
+from openrlhf_purm.ppo.prompts import check_prompts
 
 
 def check(config: PPOConfig, args: Any, cuda: bool) -> None:
     _check_models(config, args)
-    _check_prompts(args)
+    check_prompts(args)
     _check_critic(config, args)
     _check_urls(args)
     check_sharing(config, args)
@@ -80,13 +81,13 @@ def _check_models(config: PPOConfig, args: Any) -> None:
     for name in {args.actor.model_name_or_path, args.critic.model_name_or_path} - {None}:
         settings = read_config(name)
         tokenizer = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
-        has_code = "auto_map" in settings or (tokenizer and "auto_map" in json.loads(Path(tokenizer).read_bytes()))
+        has_code = "auto_map" in settings or (tokenizer and "auto_map" in read_json(Path(tokenizer)))
         require(
             config.actor.trust_remote_code or not has_code,
             f"{name} ships Python code, which OpenRLHF would run. Pass --actor.trust_remote_code to allow that",
         )
-    if (gold := config.gold.model_name_or_path) and not gold.endswith(".py"):
-        check_reward_model(gold)
+    if (gold := config.gold.model_name_or_path) and not gold.endswith(".py") and check_reward_model(gold) == OURS:
+        find_method(read_config(gold)["method"])
     for file in (gold, args.train.agent_func_path, *args.reward.remote_url):
         require(not str(file).endswith(".py") or Path(str(file)).is_file(), f"{file} does not exist")
 
@@ -117,14 +118,3 @@ def _check_urls(args: Any) -> None:
             socket.create_connection((address.hostname, port), timeout=10).close()
         except (OSError, ValueError) as error:
             raise UserError(f"cannot reach --reward.remote_url {url}: {error}. Start that server first") from None
-
-
-def _check_prompts(args: Any) -> None:
-    require(args.data.prompt_dataset, "--data.prompt_dataset is required")
-    for source in ",".join(filter(None, (args.data.prompt_dataset, args.eval.dataset))).split(","):
-        if Path(source).suffix in (".json", ".jsonl", ".parquet"):
-            row = next(read_rows(source))
-            for flag, key in {"--data.input_key": args.data.input_key, "--data.label_key": args.data.label_key}.items():
-                require(
-                    not key or row.has(key), f"{source} has no `{key}`. Set {flag} to one of: {', '.join(row.fields)}"
-                )

@@ -1,14 +1,15 @@
 """One PPO run, from its flags to its last step."""
 
+import io
 import logging
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from openrlhf_purm.errors import PAUSE_FILE, UserError
-from openrlhf_purm.lock import locked
+from openrlhf_purm.disk import PAUSE_FILE, locked
+from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods import find_method
 from openrlhf_purm.model.checkpoint import read_calibration, read_config
 from openrlhf_purm.model.importing import check_reward_model
@@ -16,7 +17,6 @@ from openrlhf_purm.ppo import output, placement
 from openrlhf_purm.ppo.cluster import Cluster, absolute
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.reward.penalty import Penalty
-from openrlhf_purm.reward.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +68,18 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
             if cluster.free_gpus() < sum(gpus.values()):
                 log.warning(f"only {cluster.free_gpus():g} of the cluster's GPUs are free, so this run waits for more")
         if not config.dry_run:
-            output.claim(config, args)
-            RunLog(config.ckpt.output_dir).describe(**description)
             (config.ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
-            job.train(config, args)
+            job.train(config, args, description)
     return plan
+
+
+def openrlhf_help() -> str:
+    Cluster.prepare(None)
+    from openrlhf_purm.ppo.arguments import run_parser
+
+    with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
+        run_parser(["--help"])
+    return text.getvalue()
 
 
 def _wait_for_room(config: PPOConfig, args: Any, nodes: Callable[[], list[placement.Node]], patience: float) -> None:

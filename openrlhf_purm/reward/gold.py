@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import torch
+
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.reward_model import DEFAULT_RUNTIME, RewardModel
@@ -38,6 +40,8 @@ class Gold:
             part = waiting.pop()
             try:
                 values[part] = [value if math.isfinite(value) else None for value in self._score(samples[part])]
+            except torch.AcceleratorError:  # Only a new process can use that GPU again.
+                raise
             except Exception as error:
                 errors.append(error)
                 middle = (part.start + part.stop) // 2

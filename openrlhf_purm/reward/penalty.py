@@ -1,5 +1,6 @@
 """r − λ·u. A penalty needs a model's calibration but not its weights, so one owner can serve many workers."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -14,6 +15,8 @@ from openrlhf_purm.uncertainty.excess import Excess
 from openrlhf_purm.uncertainty.overlap import Overlap
 from openrlhf_purm.uncertainty.posterior import Posterior
 from openrlhf_purm.uncertainty.std import StandardDeviation
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Penalty:
         if calibration is None:
             raise UserError("this reward model has no uncertainty yet. Give it one: purm calibrate RM PAIRS --out OUT")
         name = config.uncertainty or default
+        for setting, owner in {"window": "overlap", "trusted": "excess", "drift_rate": "drift"}.items():
+            if name != owner and getattr(config, setting) != getattr(PenaltyConfig, setting):
+                log.warning(f"--penalty.{setting} is for {owner}, and does nothing to {name}")
         self.uncertainty = _build(name, calibration, config)
         self.weight = self.uncertainty.default_weight if config.weight is None else config.weight
         origin = config.drift_origin if name == "drift" else 0
@@ -50,9 +56,6 @@ class Penalty:
     def follows_run(self) -> bool:
         return bool(self.uncertainty.state)
 
-    def proxy_reward(self, score: Score) -> float:
-        return score.raw_mean if self.config.raw_units else score.mean
-
     def __call__(self, scores: Sequence[Score]) -> list[Reward]:
         """The reward of each sample. Changes nothing."""
         if not scores:
@@ -60,9 +63,10 @@ class Penalty:
         measured = self.uncertainty(as_prediction(scores)) / (1 if self.config.raw_units else self.uncertainty.unit)
         if not measured.isfinite().all():
             raise ScoreError(f"the uncertainty of sample {int((~measured.isfinite()).nonzero()[0]) + 1} is not finite")
+        rewards = [score.proxy_reward(self.config.raw_units) for score in scores]
         return [
             Reward(r - self.weight * u, r, u, self.weight * u, score.prompt_cut, score.response_cut)
-            for score, r, u in zip(scores, map(self.proxy_reward, scores), measured.tolist(), strict=True)
+            for score, r, u in zip(scores, rewards, measured.tolist(), strict=True)
         ]
 
     def observe(self, scores: Sequence[Score]) -> None:

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from openrlhf_purm.disk import read_json, write_text
 from openrlhf_purm.errors import UserError, require
 
 FORMAT_VERSION = 1
@@ -31,7 +32,8 @@ class Journal:
     def rewind(self, step: int) -> None:
         """Drops what came after `step`, which a resumed run is about to do again."""
         if self.path.exists():
-            os.truncate(self.path, sum(size for size, line in self._lines() if line["step"] <= step))
+            kept = takewhile(lambda found: found[1]["step"] <= step, self._lines()) if step else ()
+            os.truncate(self.path, sum(size for size, _ in kept))
 
     def __iter__(self) -> Iterator[Line]:
         return (line for _, line in self._lines())
@@ -62,14 +64,11 @@ class RunLog:
         self.figures = Journal(self.folder / "steps.jsonl")
 
     def describe(self, **settings: Any) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.run.with_suffix(".new")
-        draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
-        draft.replace(self.run)
+        write_text(self.run, json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
 
     def description(self) -> dict[str, Any]:
         require(self.run.exists(), f"{self.folder} is not a run of `purm ppo`: it has no {self.run.name}")
-        description = json.loads(self.run.read_bytes())
+        description = read_json(self.run)
         require(description["format_version"] <= FORMAT_VERSION, f"upgrade openrlhf-purm to open {self.folder}")
         return description
 

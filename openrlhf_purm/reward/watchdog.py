@@ -16,9 +16,16 @@ def watchdog(seconds: float) -> Iterator[None]:
     """A process has one timer, so only one thread may use this."""
     faulthandler.dump_traceback_later(seconds, exit=True)  # It prints where every thread is stuck.
     try:
+        with exit_if_the_gpu_fails():
+            yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@contextmanager
+def exit_if_the_gpu_fails() -> Iterator[None]:
+    try:
         yield
     except torch.AcceleratorError:
         log.exception("the GPU failed, and only a new process can use it again")
         os._exit(1)
-    finally:
-        faulthandler.cancel_dump_traceback_later()

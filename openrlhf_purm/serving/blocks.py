@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from openrlhf_purm.model.checkpoint import loading
+from openrlhf_purm.disk import drafted
+from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.model.score import Score
 from openrlhf_purm.reward.penalty import Penalty, Reward
 
@@ -16,8 +19,7 @@ class Blocks:
         self.penalty, self.size, self.state_file = penalty, size, state_file
         self.block: list[Score] = []
         if state_file and state_file.exists():
-            with loading(state_file):
-                penalty.uncertainty.restore({name: tensor.clone() for name, tensor in load_file(state_file).items()})
+            penalty.uncertainty.restore(_read(state_file, penalty))
         self._save()
 
     def __call__(self, scores: list[Score]) -> list[Reward]:
@@ -34,7 +36,17 @@ class Blocks:
 
     def _save(self) -> None:
         if self.state_file:
-            draft = self.state_file.with_name(f"{self.state_file.name}.new")
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            save_file({name: tensor.contiguous() for name, tensor in self.penalty.uncertainty.state.items()}, draft)
-            draft.replace(self.state_file)
+            with drafted(self.state_file) as draft:
+                save_file({name: tensor.contiguous() for name, tensor in self.penalty.uncertainty.state.items()}, draft)
+
+
+def _read(state_file: Path, penalty: Penalty) -> dict[str, Tensor]:
+    try:
+        state = {name: tensor.clone() for name, tensor in load_file(state_file).items()}
+    except SafetensorError as error:
+        raise UserError(f"--state_file {state_file} is damaged ({error}). Delete it to start afresh") from None
+    require(
+        state.keys() == penalty.uncertainty.state.keys(),
+        f"--state_file {state_file} holds the state of another penalty than {penalty.config.uncertainty}",
+    )
+    return state

@@ -15,7 +15,7 @@ from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.reward.penalty import Penalty
 from openrlhf_purm.reward.rule import one_number
-from openrlhf_purm.reward.watchdog import watchdog
+from openrlhf_purm.reward.watchdog import exit_if_the_gpu_fails, watchdog
 from openrlhf_purm.serving.app import RewardRequest
 from openrlhf_purm.serving.blocks import Blocks
 from openrlhf_purm.serving.config import ServeConfig
@@ -32,11 +32,13 @@ class RewardService:
         model = RewardModel.from_pretrained(config.reward.model_name_or_path, runtime=config.reward)
         penalty = Penalty(model.calibration, config.penalty)
         price = Blocks(penalty, config.block_size, config.state_file) if penalty.follows_run else penalty
+        if config.state_file and not penalty.follows_run:
+            log.warning(f"{penalty.config.uncertainty} has no state, so --state_file does nothing")
         score = watchdog(config.limit.batch_seconds)(lambda samples: price(model.score(samples)))
         prompt = attrgetter("prompt")  # OpenRLHF sends each sample as it finishes, in no order.
         self.proxy = Batcher(score, key=prompt)
         gold = config.gold.model_name_or_path
-        self.gold = Batcher(Gold.load(gold, config.gold), key=prompt) if gold else None
+        self.gold = Batcher(exit_if_the_gpu_fails()(Gold.load(gold, config.gold)), key=prompt) if gold else None
         tokenizers = [model.tokenizer]
         if policy := config.actor.model_name_or_path:
             tokenizers.insert(0, load_tokenizer(policy, trust_remote_code=False))

@@ -3,6 +3,8 @@
 import logging
 import os
 from contextlib import nullcontext
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback, TrainerCallback
 
 from openrlhf_purm.data.rendering import shared_length
-from openrlhf_purm.errors import PAUSE_FILE, Paused, UserError, first_line, require
+from openrlhf_purm.disk import PAUSE_FILE
+from openrlhf_purm.errors import Paused, UserError, first_line, require
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.onednn import fast_linears
@@ -22,6 +25,8 @@ from openrlhf_purm.training.objective import Objective, Rows
 from openrlhf_purm.training.resume import SAVED, latest_state, tidy
 
 log = logging.getLogger(__name__)
+
+FEW_STEPS = 10
 
 
 class PairTrainer(Trainer):
@@ -97,6 +102,14 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
     """Trains `model` in place. Under DeepSpeed, which owns the weights from then on, rank 0 gets them back whole."""
     for backbone in model.backbones if config.model.gradient_checkpointing_enable else ():
         recompute_layers(backbone, config.model.gradient_checkpointing_reentrant)
+    steps = (config.train.max_epochs or 1) * ceil(len(data) / config.train.batch_size)
+    if steps < FEW_STEPS:
+        log.warning(
+            f"so few pairs make only {steps} of the optimizer's steps. "
+            "Lower --train.batch_size, raise --train.max_epochs, or pass --rm.freeze_backbone"
+        )
+    if steps == 1:  # A warm-up's first step has a rate of 0.
+        config = replace(config, lr_warmup_ratio=0)
     pauser = Pauser(config.ckpt.output_dir / PAUSE_FILE)
     trainer = PairTrainer(
         Objective(model, config.model.model_name_or_path),

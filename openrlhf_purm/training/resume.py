@@ -3,7 +3,8 @@
 import json
 import shutil
 
-from openrlhf_purm.errors import PAUSE_FILE, require
+from openrlhf_purm.disk import PAUSE_FILE, read_json, write_text
+from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.training.config import CheckpointConfig, TrainConfig
 
@@ -16,8 +17,9 @@ def claim_output(config: TrainConfig) -> bool:
     """Whether to resume. Another run's model or states are refused, unless the user gave them up."""
     ckpt, settings = config.ckpt, _settings(config)
     record = ckpt.states / _RECORD
-    earlier = json.loads(record.read_bytes()) if record.exists() else {}
     states = [*ckpt.states.glob("checkpoint-*"), *ckpt.states.glob("teacher/checkpoint-*")]
+    wanted = states and (ckpt.load_enable or not ckpt.overwrite)
+    earlier = read_json(record) if wanted and record.exists() else {}
     resume = bool(ckpt.load_enable and states and earlier == settings)
     if states and not resume:
         changed = ", ".join(f"--{flag}" for flag in settings if earlier.get(flag) != settings[flag])
@@ -30,8 +32,7 @@ def claim_output(config: TrainConfig) -> bool:
         shutil.rmtree(state)
     (ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
     if not config.rm.freeze_backbone:  # Even with no --ckpt.save_steps, a pause leaves a state.
-        ckpt.states.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(settings))
+        write_text(record, json.dumps(settings))
     return resume
 
 

@@ -16,10 +16,10 @@ from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
+from openrlhf_purm.disk import CONFIG_FILE, locked
 from openrlhf_purm.errors import require
-from openrlhf_purm.lock import locked
 from openrlhf_purm.methods import uses_language_loss
-from openrlhf_purm.model.checkpoint import CONFIG_FILE, check_output
+from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.training import launch
 from openrlhf_purm.training.calibrate import finish, reference_states
@@ -95,6 +95,8 @@ def _check(config: TrainConfig) -> None:
     }
     if frozen and (unused := ", ".join(flag for flag, given in finetuning_only.items() if given)):
         log.warning(f"the backbone is frozen, so there is no use for {unused}")
+    if config.rm.feature_cache and not frozen:
+        log.warning("there is no use for --rm.feature_cache without --rm.freeze_backbone")
     for source in config.data.dataset.split(","):
         next(read_pairs(source.strip(), config.data, config.data.dataset_split))
     if config.eval.dataset:

@@ -3,18 +3,22 @@
 import hashlib
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.rendering import Tokens
 from openrlhf_purm.data.sample import Pair, Sample
-from openrlhf_purm.data.tokenized import chunks, tokenized
+from openrlhf_purm.data.tokenized import tokenized
+from openrlhf_purm.disk import drafted
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
 
@@ -101,12 +105,14 @@ def _fingerprint(model: RewardModel) -> str:
 
 
 def _read_cache(folder: Path) -> dict[bytes, Tensor]:
-    shards = map(load_file, folder.glob("*.safetensors"))
-    return {key.tobytes(): state for s in shards for key, state in zip(s["keys"].numpy(), s["states"], strict=True)}
+    known: dict[bytes, Tensor] = {}
+    for path in folder.glob("*.safetensors"):
+        with suppress(SafetensorError):  # What a damaged file held is computed again.
+            shard = load_file(path)
+            known.update(zip((key.tobytes() for key in shard["keys"].numpy()), shard["states"], strict=True))
+    return known
 
 
 def _write_cache(folder: Path, keys: list[bytes], states: Tensor) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / uuid.uuid4().hex
-    save_file({"keys": torch.tensor(list(map(list, keys)), dtype=torch.uint8), "states": states}, partial)
-    partial.rename(partial.with_suffix(".safetensors"))
+    with drafted(folder / f"{uuid.uuid4().hex}.safetensors") as draft:
+        save_file({"keys": torch.tensor(list(map(list, keys)), dtype=torch.uint8), "states": states}, draft)

@@ -1,0 +1,99 @@
+"""Writes files and models whole or not at all, and keeps two writers out of one folder."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from openrlhf_purm.errors import UserError, require
+
+CONFIG_FILE = "config.json"
+PAUSE_FILE = "pause"
+"""A training that finds this file in its output folder saves a checkpoint and exits."""
+
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A scratch file to write to. Once it is whole and on disk, it replaces `path`."""
+    require(path.is_file() or not path.exists(), f"{path} is not a file, and would be replaced by one")
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield draft
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with drafted(path) as draft:
+        draft.write_text(text, "utf-8")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder to write a model to. Once it is whole and on disk, it replaces the model in `folder`.
+
+    A folder is a model only while it has a config, so that goes first and comes back last. Other files stay.
+    """
+    staging = folder / ".saving"
+    with locked(folder, ".saving-lock"):
+        shutil.rmtree(staging, ignore_errors=True)  # A kill left it.
+        staging.mkdir()
+        try:
+            yield staging
+            files = sorted(staging.iterdir(), key=lambda path: path.name == CONFIG_FILE)
+            for path in filter(Path.is_file, files):
+                _flush(path)
+        except BaseException:
+            shutil.rmtree(staging)
+            raise
+        remove_model(folder)
+        for path in files:
+            if path.is_dir():
+                shutil.rmtree(folder / path.name, ignore_errors=True)
+            path.replace(folder / path.name)
+        staging.rmdir()
+
+
+def remove_model(folder: Path) -> None:
+    for path in [folder / CONFIG_FILE, *(path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name))]:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, name: str = ".lock") -> Iterator[None]:
+    """The lock ends with its process, however that ends. A file system that has no locks gives no protection."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / name).open("w") as file:
+        with suppress(OSError):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"a run is still going on in {folder}. Stop it, or choose another folder") from None
+        try:
+            yield
+        finally:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
