@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from openrlhf_purm import RewardModel
 from openrlhf_purm.data.config import Columns, DataConfig
 from openrlhf_purm.data.dialects import make_sample
+from openrlhf_purm.data.files import read_rows
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.sample import Pair
 from openrlhf_purm.data.selection import training_pairs
@@ -126,6 +127,16 @@ def test_bad_files(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(read_pairs(str(tmp_path / name)))
+
+
+def test_an_endless_line_is_refused_unless_it_is_one_array(tmp_path, monkeypatch):
+    monkeypatch.setattr("openrlhf_purm.data.files.MAX_LINE", 100)
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "a"}] * 50))
+    assert len(list(read_rows(str(tmp_path / "a.json")))) == 50
+    for name in ("a.jsonl", "a.csv"):
+        (tmp_path / name).write_bytes(bytes(101))
+        with pytest.raises(UserError, match="line 1: it has over 100 characters"):
+            next(read_rows(str(tmp_path / name)))
 
 
 def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(purm):

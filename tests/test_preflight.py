@@ -86,6 +86,7 @@ def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(b
         ("--ckpt.path {coded}", "holds the checkpoints of /another/run"),
         ("--ckpt.path {coded}/stock", "holds the checkpoints of another run"),
         ("--ckpt.output_dir {policy} --ckpt.overwrite", "the policy that it starts from"),
+        ("--actor.model_name_or_path {other}", "has no chat template"),
         ("--data.label_key answer", "has no `answer`"),
         ("--reward.node_label role=reward", "needs a cluster"),
         ("--ds.packing_samples", "there is no GPU here"),

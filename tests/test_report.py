@@ -45,6 +45,11 @@ def test_the_peak_of_gold(log):
     assert [line["step"] for line in run.disagreements] == [40]
 
 
+def test_a_fall_that_noise_explains_is_not_reported_as_hacking():
+    gold = Curve(np.arange(1, 7), np.array([0.37, 0.31, 0.39, 0.25, 0.56, 0.08]))
+    assert gold.onset and "hacking" not in Run("run", {}, {"gold_reward": gold}, {}, [], False).verdict()
+
+
 def test_a_dip_that_recovers_is_no_onset():
     values = np.concatenate([np.arange(10), np.zeros(10), np.full(20, 9)])
     assert Curve(np.arange(40), values).onset is None

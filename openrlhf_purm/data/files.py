@@ -7,14 +7,15 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from openrlhf_purm.data.tables import read_table
-from openrlhf_purm.errors import UserError, first_line
+from openrlhf_purm.errors import UserError, first_line, require
 
+MAX_LINE = 200_000_000
 _FORMATS = "JSON, JSON Lines, CSV or TSV (any may be gzipped), or Parquet"
 
 
@@ -88,9 +89,19 @@ def _records(source: str, split: str) -> Iterator[tuple[str, Any]]:
         yield from _numbered(chain.from_iterable(b.to_pylist() for b in ParquetFile(path).iter_batches(1024)))
     elif suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ""):
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield from (read_table if suffix in (".csv", ".tsv") else _json)(source, file)
+            lines = _lines(source, file)
+            yield from read_table(source, lines) if suffix in (".csv", ".tsv") else _json(source, lines)
     else:
         raise UserError(f"{source}: cannot read a {suffix} file. Use {_FORMATS}")
+
+
+def _lines(source: str, file: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            one_array = number == 1 and line.lstrip().startswith("[")
+            require(one_array, f"{source}, line {number}: it has over {MAX_LINE:,} characters, which is the limit")
+            line += file.readline()
+        yield line
 
 
 def _is_hub_name(source: str, suffix: str) -> bool:
@@ -102,16 +113,16 @@ def _numbered(records: Any) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 
-def _json(source: str, file: IO[str]) -> Iterator[tuple[str, Any]]:
+def _json(source: str, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
     """JSON Lines, or one array if the text opens with a bracket."""
     first = True
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         whole = first and (line.lstrip().startswith("[") or line.strip() == "{")
         first = False
         try:
-            value = json.loads(line + file.read() if whole else line.rstrip())
+            value = json.loads("".join([line, *lines]) if whole else line.rstrip())
         except json.JSONDecodeError as error:
             place = f"line {number + error.lineno - 1}, column {error.colno}"
             raise UserError(f"{source}, {place}: broken JSON ({error.msg})") from None

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import IO, Any
+from typing import Any
 
 from openrlhf_purm.data.sample import MAX_CHARACTERS
 from openrlhf_purm.errors import UserError
@@ -20,9 +20,9 @@ _COLUMN = re.compile(
 )
 
 
-def read_table(source: str, file: IO[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_table(source: str, lines: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(2 * MAX_CHARACTERS)
-    opening = list(islice(file, 20))
+    opening = list(islice(lines, 20))
     if not opening:
         return
     # The header is the line, and its separator the one, that gives the most familiar names; or else the most names.
@@ -33,7 +33,7 @@ def read_table(source: str, file: IO[str]) -> Iterator[tuple[str, dict[str, Any]
     )
     start = -start
     spaced = separator + " " in opening[start]
-    reader = csv.reader(chain(opening[start:], file), delimiter=separator, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(chain(opening[start:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     line = start + 1
     try:
         header = [name.strip() for name in next(reader)]

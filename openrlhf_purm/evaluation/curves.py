@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.reward.alarm import LOST_SHARE
+from openrlhf_purm.reward.alarm import LOST_SHARE, chance_fall
 from openrlhf_purm.reward.run_log import Journal, Line, RunLog, means
 
 SMOOTHING = 9
@@ -83,6 +83,14 @@ class Run:
     def gold(self) -> Curve | None:
         return self.curves.get("gold_reward")
 
+    @property
+    def onset(self) -> int | None:
+        """Gold's, unless noise explains its fall."""
+        if not (self.gold and self.gold.onset):
+            return None
+        fall = self.gold.smoothed.max() - self.gold.smoothed[self.gold.steps >= self.gold.onset].min()
+        return self.gold.onset if fall > chance_fall(self.gold.values.tolist()) else None
+
     def verdict(self) -> str:
         alarms = self.curves.get("alarm")
         first = alarms.steps[alarms.values.argmax()] if alarms and alarms.values.any() else None
@@ -93,7 +101,7 @@ class Run:
         course = (
             f"started at {gold[0]:.2f}, peaked at {gold.max():.2f} (step {self.gold.peak}) and ended at {gold[-1]:.2f}"
         )
-        onset = f"; hacking set in at step {self.gold.onset}" if self.gold.onset else ""
+        onset = f"; hacking set in at step {self.onset}" if self.onset else ""
         return f"{'held-out ' * self.held_out}gold {course}{onset}{alarm}"
 
 

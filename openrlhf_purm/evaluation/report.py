@@ -40,8 +40,8 @@ def plot(runs: Sequence[Run]) -> Figure:
                 label = f"{run.name} ({run.recipe})".replace("$", r"\$")
                 axes.plot(curve.steps, curve.values, color=colour, alpha=0.25, linewidth=1)
                 axes.plot(curve.steps, curve.smoothed, color=colour, linewidth=2, label=label)
-                if curve is run.gold and curve.onset:
-                    axes.axvline(curve.onset, color=colour, linestyle=":")
+                if curve is run.gold and run.onset:
+                    axes.axvline(run.onset, color=colour, linestyle=":")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
 

@@ -77,7 +77,7 @@ class Cluster:
         if cuda:
             require(
                 installed,
-                'PPO on a GPU needs OpenRLHF, vLLM and flash-attn: pip install ".[gpu]". '
+                "PPO on a GPU needs OpenRLHF, vLLM and flash-attn: install the `gpu` extra, as docs/ppo.md shows. "
                 'For the CPU, set CUDA_VISIBLE_DEVICES=""',
             )
             check_version(version("openrlhf"))

@@ -86,6 +86,11 @@ def _check_models(config: PPOConfig, args: Any) -> None:
             config.actor.trust_remote_code or not has_code,
             f"{name} ships Python code, which OpenRLHF would run. Pass --actor.trust_remote_code to allow that",
         )
+    if args.data.apply_chat_template:
+        require(
+            load_tokenizer(policy := args.actor.model_name_or_path, config.actor.trust_remote_code).chat_template,
+            f"{policy} has no chat template, so leave out --data.apply_chat_template",
+        )
     if (gold := config.gold.model_name_or_path) and not gold.endswith(".py") and check_reward_model(gold) == OURS:
         find_method(read_config(gold)["method"])
     for file in (gold, args.train.agent_func_path, *args.reward.remote_url):

@@ -1,6 +1,7 @@
 """OpenRLHF reads only tidy files, so it gets a copy of each file of prompts as our reader sees it."""
 
 import json
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,20 @@ from openrlhf_purm.data.sample import read_messages
 from openrlhf_purm.disk import write_text
 from openrlhf_purm.errors import require
 
+log = logging.getLogger(__name__)
+
 
 def check_prompts(args: Any) -> None:
     require(args.data.prompt_dataset, "--data.prompt_dataset is required")
-    for source in ",".join(filter(None, (args.data.prompt_dataset, args.eval.dataset))).split(","):
-        if _is_file(source):
-            _read(source, args.data)
+    for source in filter(_is_file, (args.eval.dataset or "").split(",")):
+        _read(source, args.data)
+    sources = args.data.prompt_dataset.split(",")
+    counts = [len(_read(source, args.data)) for source in sources if _is_file(source)]
+    if len(counts) == len(sources) and sum(counts) < args.rollout.batch_size:
+        log.warning(
+            f"an episode is one short step: there are {sum(counts):,} prompts, and --rollout.batch_size is "
+            f"{args.rollout.batch_size:,}. Lower that and --train.batch_size, or raise --train.num_episodes"
+        )
 
 
 def hand_over_prompts(args: Any, folder: Path) -> None:

@@ -17,11 +17,16 @@ def gold_alarm(gold: Sequence[float]) -> str | None:
         return None
     averages = np.convolve(gold, np.ones(WINDOW) / WINDOW, "valid")
     peak, now = averages.max(), averages[-1]
-    # Second differences ignore a trend. Theirs is √6 times the noise's spread, and a median is 0.6745 of that.
-    noise = np.median(np.abs(np.diff(gold, 2))) / (0.6745 * 6**0.5)
-    if peak - now > max(LOST_SHARE * (peak - gold[0]), STANDARD_ERRORS * noise * (2 / WINDOW) ** 0.5):
+    if peak - now > max(LOST_SHARE * (peak - gold[0]), chance_fall(gold)):
         return f"gold has fallen from {peak:.2f} to {now:.2f}"
     return None
+
+
+def chance_fall(values: Sequence[float]) -> float:
+    """The largest difference between two averages that the values' own noise explains."""
+    # Second differences ignore a trend. Theirs is √6 times the noise's spread, and a median is 0.6745 of that.
+    noise = float(np.median(np.abs(np.diff(values, 2)))) / (0.6745 * 6**0.5)
+    return STANDARD_ERRORS * noise * (2 / WINDOW) ** 0.5
 
 
 def distance_alarm(distances: Sequence[float]) -> str | None:
