@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from openrlhf_purm import PenalizedReward, RewardModel
 from openrlhf_purm.disk import staged
@@ -109,6 +110,8 @@ def test_a_servers_state_file_is_not_replaced_if_it_cannot_be_used(purm, tmp_pat
     with pytest.raises(UserError, match="another penalty than excess"):
         Blocks(excess, 4, file)
     assert file.read_bytes() == saved
+    save_file({"mean": drift.uncertainty.state["mean"] + 1}, file)  # As release 0.1.0 wrote it.
+    assert Blocks(drift, 4, file).penalty.uncertainty.state["mean"].all()
     os.truncate(file, 20)
     with pytest.raises(UserError, match="is damaged"):
         Blocks(drift, 4, file)

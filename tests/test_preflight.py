@@ -15,7 +15,7 @@ from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import Node, shortage
 from openrlhf_purm.ppo.prompts import hand_over_prompts
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import call
+from tests.helpers import call, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("untouched")
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
@@ -85,7 +85,7 @@ def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(b
         ("--actor.num_gpus_per_node 3 --rollout.micro_batch_size 1", "must be a multiple of 6"),
         ("--ckpt.path {coded}", "holds the checkpoints of /another/run"),
         ("--ckpt.path {coded}/stock", "holds the checkpoints of another run"),
-        ("--ckpt.output_dir {policy} --ckpt.overwrite", "the policy that it starts from"),
+        ("--ckpt.output_dir {policy} --ckpt.overwrite", "a model that it starts from"),
         ("--actor.model_name_or_path {other}", "has no chat template"),
         ("--data.label_key answer", "has no `answer`"),
         ("--reward.node_label role=reward", "needs a cluster"),
@@ -164,6 +164,25 @@ def test_openrlhf_reads_an_oddly_saved_file_of_prompts_as_a_clean_one(read, tmp_
 
     found = blending_datasets(args.data.prompt_dataset, strategy=SimpleNamespace(print=str, is_rank_0=bool))
     assert (list(found["input"]), list(found["answer"])) == (["NA", "Why; not?"], [4, 5])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "expected"),
+    [
+        ("a.csv", 'input\n"Hello, world"\na|b; c\n', "", {"input": "Hello, world"}),
+        ("a.csv", ",input\n0,Hello\n", "", {"input": "Hello"}),
+        ("a.csv", 'task,ok\n"1, 2, 3",False\n', "--data.input_key task --data.label_key ok", {"ok": False}),
+        ("a.json", '{"input": [{"from": "human", "value": "Hi"}]}', "", {"input": [{"role": "user", "content": "Hi"}]}),
+        ("a.json", '{"input": [{"role": "tool", "id": 1}]}', "", {"input": [{"role": "tool", "id": 1}]}),
+    ],
+)
+def test_the_first_prompt_that_openrlhf_gets(read, tmp_path, name, content, flags, expected):
+    (tmp_path / name).write_text(content)
+    _, args = read(f"--data.prompt_dataset {tmp_path / name} {flags}")
+    hand_over_prompts(args, tmp_path / "lr=1,kl=2")
+    assert args.data.prompt_dataset == str(tmp_path / name)
+    hand_over_prompts(args, tmp_path)
+    assert expected.items() <= read_jsonl(args.data.prompt_dataset)[0].items()
 
 
 @pytest.mark.parametrize(

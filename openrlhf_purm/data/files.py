@@ -55,11 +55,14 @@ def _column_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def read_rows(source: str, split: str = "train") -> Iterator[Row]:
-    """The rows of a file, a data set's folder, or a hub data set: `name`, `name:configuration` or `name@folder`."""
+def read_rows(source: str, split: str = "train", column: str | None = None) -> Iterator[Row]:
+    """The rows of a file, a data set's folder, or a hub data set: `name`, `name:configuration` or `name@folder`.
+
+    A `column` that the rows must have helps to find a table's header.
+    """
     empty = True
     try:
-        for place, record in _records(source, split):
+        for place, record in _records(source, split, column):
             if not isinstance(record, dict):
                 raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
             if any(value is not None for value in record.values()):
@@ -75,7 +78,7 @@ def read_rows(source: str, split: str = "train") -> Iterator[Row]:
         raise UserError(f"{source} has no rows")
 
 
-def _records(source: str, split: str) -> Iterator[tuple[str, Any]]:
+def _records(source: str, split: str, column: str | None) -> Iterator[tuple[str, Any]]:
     path = Path(source)
     name = path.name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
@@ -90,7 +93,7 @@ def _records(source: str, split: str) -> Iterator[tuple[str, Any]]:
     elif suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ""):
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
             lines = _lines(source, file)
-            yield from read_table(source, lines) if suffix in (".csv", ".tsv") else _json(source, lines)
+            yield from read_table(source, lines, column) if suffix in (".csv", ".tsv") else _json(source, lines)
     else:
         raise UserError(f"{source}: cannot read a {suffix} file. Use {_FORMATS}")
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 from openrlhf_purm.data.sample import MAX_CHARACTERS
@@ -20,18 +20,15 @@ _COLUMN = re.compile(
 )
 
 
-def read_table(source: str, lines: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_table(source: str, lines: Iterator[str], column: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(2 * MAX_CHARACTERS)
     opening = list(islice(lines, 20))
     if not opening:
         return
-    # The header is the line, and its separator the one, that gives the most familiar names; or else the most names.
-    _, start, separator = max(
-        (_likeness(line, separator), -number, separator)
-        for number, line in enumerate(opening)
-        for separator in _SEPARATORS
+    # The header is the line, and its separator the one, that gives `column`, more familiar names, or more names.
+    start, separator = max(
+        product(range(len(opening)), _SEPARATORS), key=lambda way: _likeness(opening[way[0]], way[1], column)
     )
-    start = -start
     spaced = separator + " " in opening[start]
     reader = csv.reader(chain(opening[start:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     line = start + 1
@@ -54,13 +51,13 @@ def read_table(source: str, lines: Iterator[str]) -> Iterator[tuple[str, dict[st
         raise UserError(f"{source}, line {line}: broken CSV ({error})") from None
 
 
-def _likeness(line: str, separator: str) -> tuple[int, int]:
+def _likeness(line: str, separator: str, column: str | None) -> tuple[bool, int, int]:
     cells = [cell.strip().strip('"') for cell in line.split(separator)]
+    wanted = column is not None and column.lower() in map(str.lower, cells)
     if sum(map(bool, cells)) < 2 and "messages" not in cells:
-        return 0, sum(map(bool, cells))
-    return sum(bool(_COLUMN.fullmatch(cell)) for cell in cells), sum(
-        bool(re.fullmatch(r"[\w.-]+", cell)) for cell in cells
-    )
+        return wanted, 0, sum(map(bool, cells))
+    familiar = sum(bool(_COLUMN.fullmatch(cell)) for cell in cells)
+    return wanted, familiar, sum(bool(re.fullmatch(r"[\w.-]+", cell)) for cell in cells)
 
 
 def _value(cell: str) -> Any:

@@ -43,11 +43,12 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
         if (record := Best(log.folder).record).exists():
             read_json(record)
         return
-    start, deleted = Path(args.actor.model_name_or_path), [*state_folders(args), Best(log.folder).folder]
-    require(
-        start != log.folder and not any(map(start.is_relative_to, deleted)),
-        f"this run would replace {start}, the policy that it starts from. Choose another --ckpt.output_dir",
-    )
+    deleted = [*state_folders(args), Best(log.folder).folder]
+    for start in map(Path, filter(None, (args.actor.model_name_or_path, args.critic.model_name_or_path))):
+        require(
+            start != log.folder and not any(map(start.is_relative_to, deleted)),
+            f"this run would replace {start}, a model that it starts from. Choose another --ckpt.output_dir",
+        )
     actor = state_folders(args)[0]
     # With --ckpt.load_enable, the same run, killed before its first checkpoint, just starts again.
     unfinished = (log.samples.path.exists() and log.samples.path.stat().st_size) or actor.exists()

@@ -1,14 +1,14 @@
 """OpenRLHF reads only tidy files, so it gets a copy of each file of prompts as our reader sees it."""
 
+import io
 import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pandas import Series, to_numeric
+import pandas
 
-from openrlhf_purm.data.files import read_rows
+from openrlhf_purm.data.files import Row, read_rows
 from openrlhf_purm.data.sample import read_messages
 from openrlhf_purm.disk import write_text
 from openrlhf_purm.errors import require
@@ -30,6 +30,8 @@ def check_prompts(args: Any) -> None:
 
 
 def hand_over_prompts(args: Any, folder: Path) -> None:
+    if set(str(folder)) & set(",@[*?"):  # OpenRLHF would read such a path as a list, or a pattern.
+        return
     for group, name in ((args.data, "prompt_dataset"), (args.eval, "dataset")):
         sources = (getattr(group, name) or "").split(",")
         for number, source in enumerate(sources):
@@ -46,21 +48,33 @@ def _is_file(source: str) -> bool:
 
 
 def _read(source: str, data: Any) -> list[dict[str, Any]]:
-    rows = []
-    for row in read_rows(source):
+    rows, labels = [], []
+    for row in read_rows(source, column=data.input_key):
         with row.blamed():
-            columns = ", ".join(name for name in row.fields if row.has(name))
-            require(row.has(data.input_key), f"no `{data.input_key}`. Set --data.input_key to one of: {columns}")
-            if not isinstance(prompt := row[data.input_key], str):
-                require(data.apply_chat_template, "a prompt that is not text needs --data.apply_chat_template")
-                read_messages(prompt)
-        rows.append({key: row[key] if row.has(key) else None for key in (data.label_key, data.input_key) if key})
-        rows[-1]["datasource"] = row.fields.get("datasource") or "default"  # OpenRLHF groups an evaluation by it.
-    if data.label_key:
-        labels = [row[data.label_key] for row in rows]
-        require(labels.count(None) < len(labels), f"{source} has no `{data.label_key}`, which --data.label_key names")
-        if {".csv", ".tsv"} & set(Path(source.lower()).suffixes):
-            with suppress(ValueError, TypeError):  # As in OpenRLHF, a table's column of numbers gives numbers.
-                for fields, label in zip(rows, to_numeric(Series(labels)).tolist(), strict=True):
-                    fields[data.label_key] = label
-    return rows
+            # OpenRLHF groups an evaluation by `datasource`.
+            rows.append({data.input_key: _prompt(row, data), "datasource": row.fields.get("datasource") or "default"})
+        labels.append(row[data.label_key] if data.label_key and row.has(data.label_key) else None)
+    if not data.label_key:
+        return rows
+    require(labels.count(None) < len(labels), f"{source} has no `{data.label_key}`, which --data.label_key names")
+    if {".csv", ".tsv"} & set(Path(source.lower()).suffixes):
+        labels = _typed(labels)
+    return [row | {data.label_key: label} for row, label in zip(rows, labels, strict=True)]
+
+
+def _prompt(row: Row, data: Any) -> Any:
+    columns = ", ".join(name for name in row.fields if row.has(name))
+    require(row.has(data.input_key), f"no `{data.input_key}`. Set --data.input_key to one of: {columns}")
+    if isinstance(prompt := row[data.input_key], str):
+        return prompt
+    require(data.apply_chat_template, "a prompt that is not text needs --data.apply_chat_template")
+    if isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt):
+        return prompt  # With any tool calls.
+    return [message._asdict() for message in read_messages(prompt)]
+
+
+def _typed(cells: list[Any]) -> list[Any]:
+    """A table's column as OpenRLHF reads it, through pandas: numbers or bools if all of it is, and None for a gap."""
+    text = pandas.DataFrame({"cells": cells}).to_csv(index=False)
+    column = pandas.read_csv(io.StringIO(text), skip_blank_lines=False)["cells"]
+    return [None if pandas.isna(value) else value for value in column.tolist()]

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from openrlhf_purm.disk import drafted
 from openrlhf_purm.errors import UserError, require
@@ -19,7 +18,7 @@ class Blocks:
         self.penalty, self.size, self.state_file = penalty, size, state_file
         self.block: list[Score] = []
         if state_file and state_file.exists():
-            penalty.uncertainty.restore(_read(state_file, penalty))
+            _restore(penalty, state_file)
         self._save()
 
     def __call__(self, scores: list[Score]) -> list[Reward]:
@@ -40,13 +39,14 @@ class Blocks:
                 save_file({name: tensor.contiguous() for name, tensor in self.penalty.uncertainty.state.items()}, draft)
 
 
-def _read(state_file: Path, penalty: Penalty) -> dict[str, Tensor]:
+def _restore(penalty: Penalty, state_file: Path) -> None:
     try:
         state = {name: tensor.clone() for name, tensor in load_file(state_file).items()}
     except SafetensorError as error:
         raise UserError(f"--state_file {state_file} is damaged ({error}). Delete it to start afresh") from None
+    before = penalty.uncertainty.state
+    penalty.uncertainty.restore(state)
     require(
-        state.keys() == penalty.uncertainty.state.keys(),
+        penalty.uncertainty.state is not before,
         f"--state_file {state_file} holds the state of another penalty than {penalty.config.uncertainty}",
     )
-    return state
