@@ -96,9 +96,7 @@ class Race:
         if CUDA:
             entries.append(Entry("PenalizedReward, compiled", "scoring.our_python", {"compile": True}, peer=False))
             entries.append(Entry("transformers, compiled", "scoring.transformers", settings | {"compile": True}))
-        elif (
-            onednn.FASTER and self.job["dtype"] == "fp32"
-        ):  # This shows how much of our lead would be left where MKL is as fast.
+        elif onednn.FASTER and self.job["dtype"] == "fp32":  # What is left of our lead where MKL is as fast.
             title = "transformers with our oneDNN layers"
             entries.append(Entry(title, "scoring.transformers", settings | {"onednn": True}, peer=False))
         entries += [Entry("vLLM", "scoring.vllm", python=self.vllm)] if self.vllm else []

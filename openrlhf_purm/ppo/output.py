@@ -6,7 +6,7 @@ from typing import Any
 
 from openrlhf_purm.disk import CONFIG_FILE, read_json, remove_model, write_text
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import CALIBRATION_FILE
+from openrlhf_purm.model.checkpoint import ADAPTER_FILE, CALIBRATION_FILE
 from openrlhf_purm.ppo.checkpoints import WHOLE, Best, point_at_latest, state_folders, whole_steps
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.reward.run_log import RunLog
@@ -27,13 +27,14 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
         f"{log.folder} holds a reward model. Choose another --ckpt.output_dir",
     )
     _check_checkpoints_are_ours(log.folder, args)
-    replacing = config.ckpt.overwrite and not resumed_step(args)
+    resuming = resumed_step(args)
+    replacing = config.ckpt.overwrite and not resuming
     earlier = log.description() if log.run.exists() and not replacing else description
     earlier["penalty"] = description["penalty"] | earlier["penalty"]  # An earlier release had fewer settings.
     changed = [key for key in ("penalty", "reward_model", "policy") if earlier[key] != description[key]]
     golds = {earlier.get("gold_model"), description["gold_model"]} - {None}
     changed += ["gold_model"] * (len(golds) > 1)  # The best policy and the alarm would compare two scales.
-    if resumed_step(args):
+    if resuming:
         require(
             not changed,
             f"the run in {log.folder} has another {' and '.join(changed)}: {[earlier[key] for key in changed]}. "
@@ -41,7 +42,7 @@ def check(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
             f"choose another --ckpt.output_dir and copy {args.ckpt.path} into it as `checkpoints`",
         )
         if (record := Best(log.folder).record).exists():
-            read_json(record)
+            read_json(record)  # A damaged one would stop the run at its next checkpoint.
         return
     deleted = [*state_folders(args), Best(log.folder).folder]
     for start in map(Path, filter(None, (args.actor.model_name_or_path, args.critic.model_name_or_path))):
@@ -83,7 +84,7 @@ def claim(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
         log.rewind(0)
         if log.run.exists():  # Its policy would pass for the new run's.
             remove_model(folder)
-            for name in ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"):
+            for name in (ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin"):
                 (folder / name).unlink(missing_ok=True)
     if args.ckpt.load_enable:
         point_at_latest(args)

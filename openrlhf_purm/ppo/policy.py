@@ -1,7 +1,7 @@
 """OpenRLHF's policy and reference actors, able to send a LoRA policy to the engines and to save the best one."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -43,15 +43,16 @@ class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-de
     def save_model(self) -> None:
         """The final policy. OpenRLHF would write it over that of an earlier ending, in place."""
         output = self.strategy.args.ckpt
-        with (
-            staged(Path(output.output_dir)) if self.strategy.is_rank_0() else nullcontext(output.output_dir) as folder,
-            patch.object(output, "output_dir", str(folder)),
-        ):
+        with self._staged(Path(output.output_dir)) as folder, patch.object(output, "output_dir", str(folder)):
             super().save_model()
 
     def save_policy(self, folder: Path) -> None:
-        with staged(folder) if self.strategy.is_rank_0() else nullcontext(folder) as staging:
+        with self._staged(folder) as staging:
             self.strategy.save_model(self.actor, self.tokenizer, str(staging))
+
+    def _staged(self, folder: Path) -> AbstractContextManager[Path]:
+        """Every rank takes part in a save, and only rank 0 writes."""
+        return staged(folder) if self.strategy.is_rank_0() else nullcontext(folder)
 
 
 class ReferenceActor(ReferenceModelActor.__ray_actor_class__):  # type: ignore[name-defined]

@@ -11,7 +11,7 @@ import pandas
 from openrlhf_purm.data.files import Row, read_rows
 from openrlhf_purm.data.sample import read_messages
 from openrlhf_purm.disk import write_text
-from openrlhf_purm.errors import require
+from openrlhf_purm.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,9 @@ def _read(source: str, data: Any) -> list[dict[str, Any]]:
 
 
 def _prompt(row: Row, data: Any) -> Any:
-    columns = ", ".join(name for name in row.fields if row.has(name))
-    require(row.has(data.input_key), f"no `{data.input_key}`. Set --data.input_key to one of: {columns}")
+    if not row.has(data.input_key):
+        columns = ", ".join(filter(row.has, row.fields))
+        raise UserError(f"no `{data.input_key}`. Set --data.input_key to one of: {columns}")
     if isinstance(prompt := row[data.input_key], str):
         return prompt
     require(data.apply_chat_template, "a prompt that is not text needs --data.apply_chat_template")

@@ -44,9 +44,7 @@ def _restore(penalty: Penalty, state_file: Path) -> None:
         state = {name: tensor.clone() for name, tensor in load_file(state_file).items()}
     except SafetensorError as error:
         raise UserError(f"--state_file {state_file} is damaged ({error}). Delete it to start afresh") from None
-    before = penalty.uncertainty.state
-    penalty.uncertainty.restore(state)
     require(
-        penalty.uncertainty.state is not before,
+        penalty.uncertainty.restore(state),
         f"--state_file {state_file} holds the state of another penalty than {penalty.config.uncertainty}",
     )

@@ -28,10 +28,11 @@ class Uncertainty:
     def observe(self, prediction: Prediction) -> None:
         """Takes in one step's rollouts."""
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """Takes up a saved `state`, unless it is of another kind of uncertainty."""
-        if state.keys() == self.state.keys():
+    def restore(self, state: dict[str, Tensor]) -> bool:
+        """Takes up a saved `state`, unless it is of another kind of uncertainty. Says whether it did."""
+        if fits := state.keys() == self.state.keys():
             self.state = state
+        return fits
 
 
 def population_std(calibration: Calibration, name: str) -> Tensor:

@@ -40,10 +40,10 @@ class Drift(Uncertainty):
         else:
             self.state = state | {"mean": state["mean"].lerp(self._centred(prediction).mean(0), self.rate)}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def restore(self, state: dict[str, Tensor]) -> bool:
         if self.origin and state.keys() == {"mean"}:  # It was measured from the reference, and goes on so.
             state = state | {"centre": self.calibration.centre, "seen": torch.tensor(self.origin)}
-        super().restore(state)
+        return super().restore(state)
 
     def _centred(self, prediction: Prediction) -> Tensor:
         return prediction.features - self.state.get("centre", self.calibration.centre)

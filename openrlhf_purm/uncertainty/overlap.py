@@ -65,10 +65,11 @@ class Overlap(Uncertainty):
             self.state = {"window": seen[:, -self.window :]}
             self._update(new, gone=seen[:, : -self.window])
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        super().restore(state)
+    def restore(self, state: dict[str, Tensor]) -> bool:
+        restored = super().restore(state)
         self.roots, self.misfits = torch.zeros(NODES, dtype=torch.float64), torch.empty(2, 0)
         self._update(self.population, gone=torch.empty(2, 0))
+        return restored
 
     def _update(self, new: Tensor, gone: Tensor) -> None:
         for sign, changed in ((1, new), (-1, gone)):
