@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -63,11 +64,8 @@ def base(shared, chat_backbone, purm):
     )
 
 
-@pytest.fixture
-def untouched(monkeypatch):
-    """Preparing for Ray changes the environment and the path."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    before = dict(os.environ)
-    yield
-    os.environ.clear()
-    os.environ.update(before)
+@pytest.fixture(autouse=True)
+def untouched():
+    """Commands change the environment and the path, and which tests share a process varies from run to run."""
+    with patch.dict(os.environ), patch.object(sys, "path", list(sys.path)):
+        yield

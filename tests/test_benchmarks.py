@@ -28,7 +28,6 @@ def test_each_setting_of_an_arm_is_another_recipe(arm):
     assert len(found) == len(ARMS[arm].settings)
 
 
-@pytest.mark.usefixtures("untouched")
 def test_the_default_arm_is_what_purm_ppo_does_with_no_flags(base, tmp_path):
     line = f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} --dry-run"
     assert call(f"{line} {ARMS[DEFAULT_ARM].recipe(DEFAULT).ppo}") == call(line)

@@ -31,7 +31,7 @@ def bnrm(shared, chat_backbone, pairs_file):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch, untouched, chat_backbone, bnrm, bt, purm, pairs_file, test_file):
+def folder(tmp_path, monkeypatch, chat_backbone, bnrm, bt, purm, pairs_file, test_file):
     (tmp_path / "runs/demo").mkdir(parents=True)
     names = {"MODEL": chat_backbone, "POLICY": chat_backbone, "RM": bnrm, "GOLD": bt, "runs/demo/proxy": purm}
     names |= {"pairs.jsonl": pairs_file, "test.jsonl": test_file, "examples": ROOT / "examples"}

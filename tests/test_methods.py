@@ -15,7 +15,7 @@ from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods import METHODS, Labels, Prediction, build_method
 from openrlhf_purm.training.objective import Objective
-from tests.helpers import MINILM, ROOT, call, means, preference_rows, shell, train_rm, write_jsonl
+from tests.helpers import MINILM, ROOT, call, preference_rows, shell, train_rm, write_jsonl
 
 FINETUNE = "--adam.lr 3e-3 --train.batch_size 16 --train.max_epochs 3"
 OPTIONS = {
@@ -150,5 +150,5 @@ def test_a_plugin_method_trains_and_is_needed_to_load(tmp_path):
             "length_correlation"
         ]
     assert abs(correlations["odin"]) < 0.15 and correlations["bt"] > 0.4
-    with pytest.raises(UserError, match="--plugin"):
-        means(RewardModel.from_pretrained(tmp_path / "odin"), ["Hi"], ["Hello"])
+    refused = shell(f"eval {tmp_path / 'odin'} {file}")  # In a new process: this one may have loaded the plugin.
+    assert refused.returncode and "--plugin" in refused.stderr and "Traceback" not in refused.stderr

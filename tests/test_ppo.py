@@ -110,7 +110,6 @@ def test_both_doors_give_the_same_rewards(run, purm, chat_backbone, tmp_path):
     assert reply["extra_logs"]["rule_reward"] == request["labels"]
 
 
-@pytest.mark.usefixtures("untouched")
 def test_an_earlier_run_is_not_replaced(run, purm, tmp_path):
     for flags, cause in {
         "": "holds another run",

@@ -17,7 +17,6 @@ from openrlhf_purm.ppo.prompts import hand_over_prompts
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call, read_jsonl
 
-pytestmark = pytest.mark.usefixtures("untouched")
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
 
 
