@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.hacking.arms import ARMS, BEST_DRIFT, DEFAULT, DEFAULT_ARM
+from benchmarks.hacking.arms import ARMS, BEST_DRIFT, CONTROL, DEFAULT, DEFAULT_ARM, DEFAULT_KL
 
 SCREENING_SEED, SEEDS = 0, (1, 2, 3)
 HALF_AND_DOUBLE = ("0.1+0.04", "0.4+0.04")
@@ -27,16 +27,15 @@ class Plan:
     steps: int = 0
     """The step at which the confirmed arms are compared."""
     confirmed: Mapping[str, str] = field(default_factory=dict)
-    long_steps: int = 0
-    long: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The seeds with which an arm goes on to `long_steps`."""
+    long: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    """The step to which an arm goes on, by seed."""
 
     def trials(self) -> Iterator[Trial]:
         for arm, settings in self.screened.items():
             yield from (Trial(arm, setting, SCREENING_SEED, self.screening_steps) for setting in settings)
         for seed in SEEDS:
             for arm, setting in self.confirmed.items():
-                yield Trial(arm, setting, seed, self.long_steps if seed in self.long.get(arm, ()) else self.steps)
+                yield Trial(arm, setting, seed, self.long.get(arm, {}).get(seed, self.steps))
         if self.long:
             yield from (Trial(DEFAULT_ARM, setting, SEEDS[0], self.steps) for setting in HALF_AND_DOUBLE)
 
@@ -44,14 +43,15 @@ class Plan:
 _RIVALS = {"purm-paper": "3", "bnrm-std": "1"}
 """With their best settings on A. BNRM less its σ lasted the longest there of the baselines without KL."""
 
+_OURS = {CONTROL: DEFAULT_KL, DEFAULT_ARM: DEFAULT}
+
 PLANS = {
     "A": Plan(
         screening_steps=120,
-        screened={name: arm.settings for name, arm in ARMS.items()},
+        screened={name: arm.settings for name, arm in ARMS.items() if name != CONTROL},
         steps=100,
-        confirmed={"bt": "2", "ensemble": "2", **_RIVALS, "kl": "0.1", DEFAULT_ARM: DEFAULT},
-        long_steps=288,
-        long={DEFAULT_ARM: SEEDS[:1], "kl": SEEDS[:1]},
+        confirmed={"bt": "2", "ensemble": "2", **_RIVALS, "kl": "0.1", **_OURS},
+        long={arm: {1: 288, 2: 352, 3: 352} for arm in ("kl", *_OURS)},
     ),
     "A-foreign": Plan(screening_steps=120, screened={"drift-rollouts": [BEST_DRIFT], "drift-kl": [BEST_DRIFT]}),
     "B": Plan(
@@ -69,8 +69,7 @@ PLANS = {
         screening_steps=48,
         screened={"kl": ["0.04", "0.08", "0.16"]},
         steps=48,
-        confirmed={"bt": "auto", "ensemble": "auto", **_RIVALS, "kl": "0.08", DEFAULT_ARM: DEFAULT},
-        long_steps=192,
-        long={DEFAULT_ARM: SEEDS, "kl": SEEDS[:1]},
+        confirmed={"bt": "auto", "ensemble": "auto", **_RIVALS, "kl": "0.08", **_OURS},
+        long={DEFAULT_ARM: dict.fromkeys(SEEDS, 192), "kl": {1: 192}},
     ),
 }
