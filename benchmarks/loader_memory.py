@@ -28,9 +28,9 @@ def measure(count: int) -> str:
                 file=file,
             )
         file.flush()
-        with tokenized(training_pairs(DataConfig(dataset=file.name), 0), Renderer(tokenizer, 512)) as data:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            return f"{len(data):,} pairs: peak {peak:,.0f} MiB"
+        data = tokenized(training_pairs(DataConfig(dataset=file.name), 0), Renderer(tokenizer, 512))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return f"{len(data):,} pairs: peak {peak:,.0f} MiB"
 
 
 if __name__ == "__main__":

@@ -148,8 +148,8 @@ def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(purm)
         make_pair(long, "a", "b"),
     ]
     tally = Tally()
-    with tokenized(pairs, RewardModel.from_pretrained(purm).render, tally) as data:
-        assert data["index"][:] == [0, 1, 2]
+    data = tokenized(pairs, RewardModel.from_pretrained(purm).render, tally)
+    assert data["index"][:] == [0, 1, 2] and data["given"][:] == [0, 1, 4]
     assert "dropped 2 whose sides have the same tokens; kept 3 pairs; cut the prompt of 1 " in str(tally)
 
 

@@ -6,13 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from openrlhf_purm import PenalizedReward, RewardModel
+from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.disk import staged
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.ppo import private_copy
@@ -77,6 +81,17 @@ def test_a_kill_while_saving_keeps_the_earlier_model_and_the_next_save_tidies_up
         with pytest.raises(UserError, match="still going on"), staged(tmp_path):
             pass
     assert contents(tmp_path) == {Path("config.json"): b"new", Path("model.safetensors.bak"): b"mine"}
+
+
+def test_tokenized_pairs_are_not_in_memory_and_have_no_file_for_a_kill_to_leave(
+    purm, pairs_file, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    render, pairs = RewardModel.from_pretrained(purm).render, 100 * list(read_pairs(pairs_file))
+    before = pyarrow.total_allocated_bytes()
+    data = tokenized(pairs, render)
+    assert pyarrow.total_allocated_bytes() - before < data.data.nbytes / 100
+    assert not list(tmp_path.iterdir()) and data[-1]["chosen"] == render([pairs[-1].chosen])[0].windows[0]
 
 
 def test_a_truncated_run(tmp_path):

@@ -126,8 +126,8 @@ def test_inform_kl_matches_torch():
 def test_grm_equals_its_formula_through_the_stock_language_model(chat_backbone, pairs_file, attention):
     model, stock = RewardModel.from_backbone(chat_backbone, "grm"), AutoModelForCausalLM.from_pretrained(chat_backbone)
     model.backbone.set_attn_implementation(attention)
-    with tokenized(read_pairs(pairs_file), model.render, starts=True) as data:
-        rows = [data[index] for index in range(4)]
+    data = tokenized(read_pairs(pairs_file), model.render, starts=True)
+    rows = [data[index] for index in range(4)]
     assert model.tokenizer.decode(rows[0]["chosen"][: rows[0]["start"]]).endswith("assistant\n")
     totals = []
     for row in rows:

@@ -73,8 +73,8 @@ def test_one_bos_and_the_ids_of_training(shared, pairs_file, tmp_path):
     tokenizer.save_pretrained(backbone)
     assert tokenizer("Hi").input_ids[0] == tokenizer.bos_token_id
 
-    with tokenized(read_pairs(pairs_file), RewardModel.from_backbone(backbone).render) as data:
-        in_training = data[0]["chosen"]
+    data = tokenized(read_pairs(pairs_file), RewardModel.from_backbone(backbone).render)
+    in_training = data[0]["chosen"]
     loaded = RewardModel.from_pretrained(train_rm(backbone, pairs_file, tmp_path / "rm", "--rm.freeze_backbone"))
     sample = next(read_pairs(pairs_file)).chosen
     messages = [sample.prompt[0]._asdict(), {"role": "assistant", "content": sample.response}]

@@ -116,8 +116,7 @@ class Lab:
                 else self._spoiled(data, part)
             )
             pairs = list(map(Pair, samples[0::2], samples[1::2]))
-        with tokenized(pairs, self.backbone.render) as rows:
-            return compute_states(self.backbone, rows, self.out / "features")
+        return compute_states(self.backbone, tokenized(pairs, self.backbone.render), self.out / "features")
 
     def _spoiled(self, data: str, how: str) -> list[Sample]:
         """Bad responses to the test prompts, so that only the response tells them from the test samples."""
@@ -178,8 +177,7 @@ class Lab:
                 f"--data.dataset {folder}/pairs.jsonl --ckpt.output_dir {folder}/model"
             )
             model = train(parse(TrainConfig, "train", flags.split()))
-        with tokenized(test, model.render) as rows:
-            return _judge(model, compute_states(model, rows))
+        return _judge(model, compute_states(model, tokenized(test, model.render)))
 
 
 def _messages(sample: Sample) -> list[dict[str, str]]:

@@ -29,9 +29,9 @@ def calibrate(name: str, config: DataConfig, out: Path, runtime: RuntimeConfig, 
     template = config.tokenizer_chat_template
     model = RewardModel.from_pretrained(name, runtime=runtime, max_len=config.max_len, chat_template=template)
     tally = Tally()
-    with tokenized(training_pairs(config, 0, tally), model.render, tally) as data:
-        log.info(tally)
-        states = reference_states(model, data, pairs)
+    data = tokenized(training_pairs(config, 0, tally), model.render, tally)
+    log.info(tally)
+    states = reference_states(model, data, pairs)
     log.info(f"the model ranks {float((states.log_probs(model).exp() > 0.5).float().mean()):.1%} of them as labelled")
     fit_calibration(model, states)
     model.save_pretrained(out, overwrite=True)

@@ -3,7 +3,7 @@
 import gc
 import logging
 import random
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -53,21 +53,21 @@ def _train(config: TrainConfig) -> RewardModel | None:
     if frozen and uses_language_loss(method):
         log.info("GRM's loss acts on the backbone, so on a frozen one it does nothing")
     pairs = model.head.augment(training_pairs(config.data, config.train.seed, tally), random.Random(config.train.seed))
-    with tokenized(pairs, model.render, tally, starts=uses_language_loss(method)) as data:
-        log.info(tally)
-        require(
-            not model.head.needs_margin or data.data["margin"].to_numpy().any(),
-            f"{method} needs ratings or a `margin` column, and the data has neither. Name one with --data.margin_key",
-        )
-        if frozen:
-            states = compute_states(model, data, config.rm.feature_cache)
-            fit_head(model, states, config.train, config.adam)
-            states = states.original()
-        else:
-            model = _finetuned(model, data, config)
-            if not launch.is_main_rank():
-                return None
-            states = reference_states(model, data, config.rm.calibration_pairs)
+    data = tokenized(pairs, model.render, tally, starts=uses_language_loss(method))
+    log.info(tally)
+    require(
+        not model.head.needs_margin or data.data["margin"].to_numpy().any(),
+        f"{method} needs ratings or a `margin` column, and the data has neither. Name one with --data.margin_key",
+    )
+    if frozen:
+        states = compute_states(model, data, config.rm.feature_cache)
+        fit_head(model, states, config.train, config.adam)
+        states = states.original()
+    else:
+        model = _finetuned(model, data, config)
+        if not launch.is_main_rank():
+            return None
+        states = reference_states(model, data, config.rm.calibration_pairs)
     finish(model, states)
     model.save_pretrained(config.ckpt.output_dir, overwrite=True)
     log.info(f"saved {config.ckpt.output_dir}")
@@ -108,15 +108,12 @@ def _finetuned(model: RewardModel, data: Any, config: TrainConfig) -> RewardMode
 
     if teacher := model.head.teacher:
         model, data, config = _taught(model.cpu(), teacher, data, config)
-    with ExitStack() as stack:
-        held_out = None
-        if config.eval.dataset and config.eval.steps > 0:
-            pairs = read_pairs(config.eval.dataset, config.data, config.eval.split)
-            held_out = stack.enter_context(
-                tokenized(pairs, model.render, starts=uses_language_loss(model.config.method))
-            )
-        adapters = add_adapters(model, config.ds.lora)
-        weights = finetune(model, data, held_out, config)
+    held_out = None
+    if config.eval.dataset and config.eval.steps > 0:
+        pairs = read_pairs(config.eval.dataset, config.data, config.eval.split)
+        held_out = tokenized(pairs, model.render, starts=uses_language_loss(model.config.method))
+    adapters = add_adapters(model, config.ds.lora)
+    weights = finetune(model, data, held_out, config)
     unset_hf_deepspeed_config()
     if not launch.is_main_rank():
         return model

@@ -14,7 +14,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.rendering import Tokens
 from openrlhf_purm.data.sample import Pair, Sample
 from openrlhf_purm.data.tokenized import tokenized
@@ -85,13 +84,9 @@ def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> 
 
 def states_and_samples(model: RewardModel, pairs: Sequence[Pair]) -> tuple[PairStates, list[Sample]]:
     """The states of some pairs, and the sample in each of their rows."""
-    sides = model.render([side for pair in pairs for side in (pair.chosen, pair.rejected)])
-    kept = [
-        pair for pair, (one, other) in zip(pairs, chunks(sides, 2), strict=True) if one.windows[0] != other.windows[0]
-    ]
-    with tokenized(kept, model.render) as data:
-        states = compute_states(model, data)
-    samples = (side for pair in kept for side in (pair.chosen, pair.rejected))
+    data = tokenized(pairs, model.render)
+    states = compute_states(model, data)
+    samples = (side for given in data["given"][:] for side in (pairs[given].chosen, pairs[given].rejected))
     by_row = dict(zip(states.pairs.flatten().tolist(), samples, strict=True))
     return states, [by_row[row] for row in range(len(states.states))]
 
