@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.helpers import PYTHIA, SMOL, preference_rows, save_backbone, train_rm, write_jsonl
-from tests.ppo_helpers import PROMPTS, SMALL
+from tests.ppo_helpers import PROMPTS, SMALL, Watched
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -69,3 +69,5 @@ def untouched():
     """Commands change the environment and the path, and which tests share a process varies from run to run."""
     with patch.dict(os.environ), patch.object(sys, "path", list(sys.path)):
         yield
+    while Watched.started:  # A run that a failed test left behind would starve the others.
+        Watched.started.pop().terminate()

@@ -101,7 +101,8 @@ def server(flags, **environment):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         try:
             (address,) = re.findall(r"http://127\.0\.0\.1:\d+", process.stderr.readline())
-            with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
+            limits = httpx.Limits(max_keepalive_connections=0)  # The server may close an idle one as it is reused.
+            with httpx.Client(base_url=address, timeout=120, trust_env=False, limits=limits) as client:
                 client.process = process
                 yield client
         finally:

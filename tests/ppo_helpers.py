@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from typing import ClassVar
 
 import psutil
 import pytest
@@ -28,6 +29,8 @@ DRIFT = f"--penalty.uncertainty drift --penalty.drift_origin {ORIGIN}"
 class Watched:
     """A running command, and every process that it has been seen to start."""
 
+    started: ClassVar = []
+
     def __init__(self, line, log, program=(PURM,), **environment):
         self.log = log
         with log.open("w") as file:
@@ -42,6 +45,7 @@ class Watched:
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores Ctrl-C.
             )
         self.seen = set()
+        self.started.append(self.process)
 
     def until(self, condition=lambda: False):
         deadline = time.monotonic() + 600
@@ -64,7 +68,8 @@ class Watched:
 
     def survivors(self):
         assert len(self.seen) > 5
-        return [process for process in self.seen if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+        _, left = psutil.wait_procs(self.seen, timeout=5)
+        return [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
 
 
 def scalars(out):

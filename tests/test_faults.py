@@ -30,7 +30,8 @@ TRAIN = "train --model.model_name_or_path {backbone} --data.dataset {pairs} --ck
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if "__pycache__" not in path.parts and path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def test_a_full_disk(line, purm, chat_backbone, pairs_file, tmp_path):
     done = shell(
         line.format(rm=rm, backbone=chat_backbone, pairs=pairs_file, run=RUN, tmp=tmp_path),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # Python would keep a truncated .pyc.
     )
     assert done.returncode == 1 and "Make room" in done.stderr and "Traceback" not in done.stderr, done.stderr
     assert contents(rm) == before
@@ -158,6 +160,4 @@ def test_the_openrlhf_copy_is_whole_after_a_kill_and_with_several_processes_at_o
     assert list(cache.rglob("*.py")) and not list(cache.glob("openrlhf-*"))
     assert [process.wait() for process in [start() for _ in range(6)]] == [0] * 6
     (copy,) = cache.glob("openrlhf-*")
-    assert contents(copy) == {
-        path: text for path, text in contents(private_copy.prepare()).items() if path.suffix != ".pyc"
-    }
+    assert contents(copy) == contents(private_copy.prepare())

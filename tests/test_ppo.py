@@ -8,6 +8,7 @@ import signal
 from statistics import fmean
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -25,7 +26,7 @@ def run(base, shared, bt):
     """PPO with a critic under ZeRO-2, drift, gold, evaluation, and the user's own executor."""
     out, spy = shared / "run", shared / "spy.jsonl"
     line = (
-        f"{base} --ckpt.output_dir {out} --gold.model_name_or_path {bt} --penalty.weight 2 --ds.zero_stage 2 "
+        f"{base} --ckpt.output_dir {out} --gold.model_name_or_path {bt} --penalty.weight 4 --ds.zero_stage 2 "
         f"{DRIFT} "
         f"--train.agent_func_path {ROOT / 'tests/spy_executor.py'} --data.label_key label --reward.rule_weight 0.5 "
         f"--ckpt.save_steps 1 --ckpt.save_hf --eval.dataset {shared / 'prompts.jsonl'} --eval.steps 2 "
@@ -51,7 +52,7 @@ def test_openrlhf_trained_on_r_minus_lambda_u(run):
         assert len(lines) == PROMPTS * SAMPLES
         for line in lines:
             assert line["reward"] == pytest.approx(
-                line["proxy_reward"] - 2 * line["uncertainty"] + 0.5 * line["rule_reward"]
+                line["proxy_reward"] - 4 * line["uncertainty"] + 0.5 * line["rule_reward"]
             )
     # `return` is what OpenRLHF computes its advantages from, after its clip.
     rewards = [fmean(line["reward"] for line in lines) for _, lines in run.steps]
@@ -61,7 +62,7 @@ def test_openrlhf_trained_on_r_minus_lambda_u(run):
 
 def test_the_penalty_followed_the_training_samples_alone(run, purm):
     assert len(run.spy) > STEPS * PROMPTS * SAMPLES  # Evaluation ran.
-    assert_replays(purm, run.out, weight=2)
+    assert_replays(purm, run.out, weight=4)
 
 
 def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
@@ -132,12 +133,13 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
         "--ckpt.save_steps 2 --ckpt.load_enable --reward.num_workers 2"
     )
     first = Watched(line, tmp_path / "first.log").until(lambda: len(list(RunLog(out).samples.steps())) >= 3)
-    listening = [c.laddr.ip for p in first.seen if p.is_running() for c in p.net_connections() if c.status == "LISTEN"]
+    pids = {process.pid for process in first.seen}
+    listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"}
     assert "is still going on" in shell(line).stderr
     os.killpg(first.process.pid, signal.SIGINT)
     assert first.until().process.returncode == 130
     assert first.survivors() == []
-    assert set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
     kept = list(RunLog(out).samples.steps())[:2]
     half = out / "checkpoints/_actor/global_step999"  # As a kill in the middle of a save leaves it.
@@ -173,7 +175,8 @@ def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(ba
     line = (
         f"{base} {DRIFT} --ckpt.output_dir {out} --algo.advantage.estimator reinforce --train.num_episodes 1000 "
         f"--reward.model_name_or_path {proxy} --gold.model_name_or_path {bt} --ds.lora.rank 4 --ds.zero_stage 3 "
-        "--actor.adam.lr 0.03 --algo.advantage.is_correction_level token"
+        "--actor.adam.lr 0.03 --algo.advantage.is_correction_level token --algo.kl.init_coef 1e-8 "
+        "--reward.restart_seconds 300"
     )
     figures = RunLog(out).figures
     command = Watched(line, tmp_path / "log").until(lambda: len(list(figures)) >= 2)
@@ -197,8 +200,7 @@ def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(ba
     assert_replays(purm, out)
     # The policy moved, and the engine, which knows nothing of adapters, drew from the same distribution.
     logged = [float(value) for value in re.findall(r"Global step.*'vllm_kl': ([-\d.e]+)", command.log.read_text())]
-    entropies = [step["response_entropy"] for step in figures]
-    assert max(map(abs, logged)) < 1e-4 and abs(entropies[-1] - entropies[0]) > 0.01
+    assert max(map(abs, logged)) < 1e-4 and max(step["response_kl"] for step in figures) > 0.1
 
 
 def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shared, purm, tmp_path):

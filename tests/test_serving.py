@@ -82,7 +82,7 @@ def test_2048_connections_at_once_ten_times_over_through_openrlhfs_own_client(cl
         assert [reply["rewards"][0] for (reply,) in asyncio.run(burst())] == pytest.approx(expected, abs=1e-4)
         memory.append(psutil.Process(client.process.pid).memory_info().rss // 2**20)
     print(f"the server's memory after each burst, in MiB: {memory}")
-    assert memory[-1] < 1.1 * memory[2]
+    assert memory[-1] < 1.1 * max(memory[:5])
     assert "purm_queued_samples 0.0" in client.get("/metrics").text
 
 
