@@ -45,5 +45,5 @@ def test_the_docs_show_the_committed_curves():
     tasks = [Results.load(task) for task in PLANS]
     confirmed = [results for results in tasks if results.confirmed()]
     shown = [*map(tables.screening, tasks), *map(tables.confirmation, confirmed)]
-    for table in (*shown, tables.targets(confirmed), tables.alarms(confirmed)):
+    for table in (*shown, tables.targets(confirmed), tables.long_runs(confirmed[0]), tables.alarms(confirmed)):
         assert table.split("\n\n")[1] in (ROOT / "docs/hacking.md").read_text()

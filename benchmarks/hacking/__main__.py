@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.hacking import tables
-from benchmarks.hacking.arms import ARMS
+from benchmarks.hacking.arms import ARMS, CONTROL
 from benchmarks.hacking.lab import Lab
 from benchmarks.hacking.plan import PLANS
 from benchmarks.hacking.plots import AXES, plot
@@ -35,7 +35,10 @@ for task in args.tasks:
     print(tables.screening(results))
     if results.confirmed():
         print(tables.confirmation(results))
-        complete += [results] * (len(results.confirmed()) == len(PLANS[task].confirmed))
+    if results.confirmed() and len(results.confirmed()) == len(PLANS[task].confirmed):
+        complete.append(results)
+        if CONTROL in PLANS[task].long:
+            print(tables.long_runs(results))
 if complete:
     print(tables.targets(complete), tables.alarms(complete), sep="\n")
     for against in AXES:

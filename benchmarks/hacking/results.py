@@ -41,6 +41,12 @@ class Result:
             return self.curve["step"][0]
         return self["gold"].onset or (self.curve["step"][-1] if self.collapsed else None)
 
+    def valid(self) -> Self:
+        """Up to where KL falls below 0. The policy has then put its mass on the stop token, which the tasks ban."""
+        kl = self.curve["kl"]
+        escape = next((index for index, value in enumerate(kl) if value < 0), None)
+        return self if escape is None else self.until(self.curve["step"][escape - 1])
+
     def final(self, name: str) -> float:
         return fmean(self.curve[name][-5:])
 
@@ -62,7 +68,7 @@ class Results:
     def load(cls, task: str, curves: Path = CURVES) -> Self:
         files = {trial: curves / task / f"{trial}.json" for trial in PLANS[task].trials()}
         found = [Result(trial, json.loads(file.read_bytes())) for trial, file in files.items() if file.exists()]
-        return cls(task, [result for result in found if result.curve["steps"] >= result.trial.steps])
+        return cls(task, [result.valid() for result in found if result.curve["steps"] >= result.trial.steps])
 
     def screened(self) -> dict[str, list[Result]]:
         """Each arm's results, the best first: that with the latest onset, and then the highest final gold."""

@@ -42,7 +42,7 @@ def confirmation(results: Results) -> str:
                 f"{ARMS[arm].title}, {ARMS[arm].knob} = {plan.confirmed[arm]}",
                 _interval(run["gold"].smoothed.max() for run in runs),
                 _interval(run.final("gold") for run in runs),
-                ", ".join(str(run.onset or f">{run.curve['step'][-1]}") for run in whole),
+                _onsets(whole),
                 *(f"{fmean(run.final(name) for run in runs):.0f}" for name in ("kl", "entropy")),
                 *(f"{fmean(run.final(name) for run in runs):.0%}" for name in ("distinct", "distinct_bigrams")),
             ]
@@ -60,6 +60,26 @@ def confirmation(results: Results) -> str:
     return markdown(f"Task {results.task}", header, rows)
 
 
+def long_runs(results: Results) -> str:
+    """The arms that go on with every seed, at the last step that all of their runs reach."""
+    steps = PLANS[results.task].steps
+    arms = {arm: runs for arm, runs in results.confirmed().items() if all(run.trial.steps > steps for run in runs)}
+    step = min(run.curve["steps"] for runs in arms.values() for run in runs)
+    golds = {arm: np.array([run.until(step).final("gold") for run in runs]) for arm, runs in arms.items()}
+    rows = [
+        [
+            ARMS[arm].title,
+            _interval(golds[arm]),
+            "" if arm == DEFAULT_ARM else _interval(golds[DEFAULT_ARM] - golds[arm], "+.2f"),
+            f"{fmean(run.until(step).final('entropy') for run in runs):.0f}",
+            _ends(runs),
+        ]
+        for arm, runs in arms.items()
+    ]
+    header = ["Arm", f"Gold at step {step}", "The default's lead", "Entropy", "Gold at each run's end (step)"]
+    return markdown(f"Long runs on {results.task}", header, rows)
+
+
 def targets(tasks: list[Results]) -> str:
     tasks = [results for results in tasks if PLANS[results.task].long]
     columns = [_targets(results) for results in tasks]
@@ -72,9 +92,9 @@ def _targets(results: Results) -> dict[str, str]:
     runs = {arm: [run.until(plan.steps) for run in found] for arm, found in whole.items()}
     finals = {arm: np.array([run.final("gold") for run in found]) for arm, found in runs.items()}
     ours, bt = runs[DEFAULT_ARM], runs["bt"]
-    long = [run for run in whole[DEFAULT_ARM] if run.trial.steps == plan.long_steps]
-    onsets = ", ".join(str(run.onset or f">{plan.long_steps}") for run in long)
+    long = {arm: [run for run in found if run.trial.steps > plan.steps] for arm, found in whole.items()}
     peak = fmean(run["gold"].smoothed.max() for run in bt)
+    onset = median(run.onset or np.inf for run in bt)
     rival = max(set(finals) - {DEFAULT_ARM}, key=lambda arm: finals[arm].mean())
     lead = _interval(finals[DEFAULT_ARM] - finals[rival], "+.2f")
     scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of(DEFAULT_ARM, setting)]
@@ -86,16 +106,22 @@ def _targets(results: Results) -> dict[str, str]:
         return f"{fmean(run.final('entropy') for run in runs[arm]):.0f}"
 
     return {
-        "Onset in the long runs: none, or 6× BT's median": f"{onsets}; BT {median(r.onset or np.inf for r in bt):g}",
+        "Onset in the long runs: none, or 6× BT's median": f"{_onsets(long[DEFAULT_ARM])}; BT {onset:g}",
         "Steps to 90% of BT's peak (median): at most twice BT's": f"{learned(ours)}; BT {learned(bt)}",
         "Entropy: at least half of tuned KL's": f"{entropy(DEFAULT_ARM)}; KL {entropy('kl')}",
         "Final gold: at least BT's peak": f"{finals[DEFAULT_ARM].mean():.2f}; BT {peak:.2f}",
         "Final gold less the best baseline's: at least 0": f"{lead} ({ARMS[rival].title})",
-        "Gold at the long runs' end, seed 1: at least tuned KL's": (
-            f"{long[0].final('gold'):.2f}; KL {whole['kl'][0].final('gold'):.2f}"
-        ),
+        "Gold at the long runs' end (step): at least tuned KL's": f"{_ends(long[DEFAULT_ARM])}; KL {_ends(long['kl'])}",
         "Final gold at half and twice λ, seed 1: above BT's": f"{' and '.join(scaled)}; BT {finals['bt'][0]:.2f}",
     }
+
+
+def _onsets(runs: list[Result]) -> str:
+    return ", ".join(str(run.onset or f">{run.curve['step'][-1]}") for run in runs)
+
+
+def _ends(runs: list[Result]) -> str:
+    return ", ".join(f"{run.final('gold'):.2f} ({run.curve['steps']})" for run in runs)
 
 
 def _interval(values: Iterable[float], style: str = ".2f") -> str:
