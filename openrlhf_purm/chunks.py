@@ -1,6 +1,7 @@
-"""`itertools.batched`, which Python 3.11 lacks."""
+"""Cuts a sequence into consecutive parts."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
@@ -8,6 +9,26 @@ T = TypeVar("T")
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """`itertools.batched`, which Python 3.11 lacks."""
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
+
+
+def even_parts(sizes: Sequence[int], budget: int, most_items: int | None = None) -> list[slice]:
+    """The fewest parts that fit the budget, cut so that the largest is as small as it can be.
+
+    An item over the budget is a part of its own.
+    """
+
+    def cut(limit: int) -> list[slice]:
+        parts, first, total = [], 0, 0
+        for index, size in enumerate(sizes):
+            if index > first and (total + size > limit or index - first == most_items):
+                parts.append(slice(first, index))
+                first, total = index, 0
+            total += size
+        return [*parts, slice(first, len(sizes))]
+
+    fewest = len(cut(budget))
+    return cut(bisect_left(range(budget), True, key=lambda limit: len(cut(limit)) <= fewest))

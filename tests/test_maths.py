@@ -1,6 +1,7 @@
-"""Each closed form against numerical integration or sampling."""
+"""Each closed form against numerical integration, sampling or brute force."""
 
 import math
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
+from openrlhf_purm.chunks import even_parts
 from openrlhf_purm.evaluation.metrics import calibration_error
 from openrlhf_purm.methods import Labels
 from openrlhf_purm.methods.bnrm import BNRM, Weibull
@@ -100,3 +102,19 @@ def test_bnrm_loss_and_gradients_are_finite_with_every_factor_dead():
 def test_calibration_error():
     assert calibration_error(torch.tensor([0.75] * 3 + [0.25])) == pytest.approx(0)
     assert calibration_error(torch.tensor([0.93, 0.07])) == pytest.approx(0.43)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 60), st.none() | st.integers(1, 4))
+def test_even_parts_against_every_way_to_cut(sizes, budget, most_items):
+    def cost(parts):
+        """An item alone cannot be made smaller, so it does not count."""
+        return len(parts), max((sum(part) for part in parts if len(part) > 1), default=0)
+
+    def fits(parts):
+        return cost(parts)[1] <= budget and max(map(len, parts)) <= (most_items or len(sizes))
+
+    cuts = (inner for count in range(len(sizes)) for inner in combinations(range(1, len(sizes)), count))
+    ways = ([sizes[first:end] for first, end in pairwise([0, *inner, len(sizes)])] for inner in cuts)
+    found = [sizes[part] for part in even_parts(sizes, budget, most_items)]
+    assert [size for part in found for size in part] == sizes and fits(found)
+    assert cost(found) == min(map(cost, filter(fits, ways)))

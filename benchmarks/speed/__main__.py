@@ -34,7 +34,7 @@ parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument(
     "--budgets", nargs="+", type=int, default=[4096, 16384] if CUDA else [1, 1024], help="for the peers"
 )
-parser.add_argument("--micro-batches", nargs="+", type=int, default=[4, 16] if CUDA else [2], help="pairs, likewise")
+parser.add_argument("--micro-batches", nargs="+", type=int, default=[4, 16] if CUDA else [1], help="pairs, likewise")
 parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
 parser.add_argument("--alone", action="store_true", help="leave the peers out")
 args = parser.parse_args()

@@ -49,7 +49,7 @@ class LoopConfig:
     micro_batch_size: int | None = None
     """The most pairs in one forward pass. By default only --train.batch_tokens limits it."""
     batch_tokens: int | None = None
-    """Tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
+    """The most tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
     seed: int = 42
     """Seeds the head, the data order and label flipping."""
     full_determinism_enable: bool = False

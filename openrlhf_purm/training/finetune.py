@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback, TrainerCallback
 
+from openrlhf_purm.chunks import even_parts
 from openrlhf_purm.data.rendering import shared_length
 from openrlhf_purm.disk import PAUSE_FILE
 from openrlhf_purm.errors import Paused, UserError, first_line, require
@@ -52,16 +53,9 @@ class PairTrainer(Trainer):
     def _passes(self, rows: Rows) -> list[dict[str, Any]]:
         model = self.model.model
         packed = is_packed(model.backbone)
-        groups: list[Rows] = [[]]
-        tokens = 0
-        for row in sorted(rows, key=lambda row: row["chosen"] if packed else -_tokens(row, packed)):
-            if groups[-1] and (
-                tokens + _tokens(row, packed) > model.token_budget or len(groups[-1]) == self.micro_batch_size
-            ):
-                groups.append([])
-                tokens = 0
-            groups[-1].append(row)
-            tokens += _tokens(row, packed)
+        rows = sorted(rows, key=lambda row: row["chosen"] if packed else -_tokens(row, packed))
+        parts = even_parts([_tokens(row, packed) for row in rows], model.token_budget, self.micro_batch_size)
+        groups = [rows[part] for part in parts]
         passes = [{"rows": group, "weight": len(group) / len(rows)} for group in groups]
         # ZeRO reduces in every pass, so a rank with fewer passes than the others adds weightless ones.
         most = int(self.accelerator.gather(torch.tensor([len(passes)], device=self.args.device)).max())
