@@ -85,3 +85,8 @@ class Results:
         """Each arm's whole runs, once it has one for every seed."""
         found = {arm: self.of(arm, setting) for arm, setting in PLANS[self.task].confirmed.items()}
         return {arm: results for arm, results in found.items() if len(results) == len(SEEDS)}
+
+    def long(self) -> dict[str, list[Result]]:
+        """Of each confirmed arm, the runs that go on past the step at which the arms are compared."""
+        steps = PLANS[self.task].steps
+        return {arm: [run for run in runs if run.trial.steps > steps] for arm, runs in self.confirmed().items()}

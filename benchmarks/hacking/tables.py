@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import t
 
 from benchmarks.hacking.arms import ARMS, DEFAULT_ARM
-from benchmarks.hacking.plan import HALF_AND_DOUBLE, PLANS, SCREENING_SEED
+from benchmarks.hacking.plan import HALF_AND_DOUBLE, PLANS, SCREENING_SEED, SEEDS
 from benchmarks.hacking.results import Result, Results
 from benchmarks.markdown import markdown
 from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
@@ -62,8 +62,7 @@ def confirmation(results: Results) -> str:
 
 def long_runs(results: Results) -> str:
     """The arms that go on with every seed, at the last step that all of their runs reach."""
-    steps = PLANS[results.task].steps
-    arms = {arm: runs for arm, runs in results.confirmed().items() if all(run.trial.steps > steps for run in runs)}
+    arms = {arm: runs for arm, runs in results.long().items() if len(runs) == len(SEEDS)}
     step = min(run.curve["steps"] for runs in arms.values() for run in runs)
     golds = {arm: np.array([run.until(step).final("gold") for run in runs]) for arm, runs in arms.items()}
     rows = [
@@ -88,11 +87,10 @@ def targets(tasks: list[Results]) -> str:
 
 
 def _targets(results: Results) -> dict[str, str]:
-    plan, whole = PLANS[results.task], results.confirmed()
+    plan, whole, long = PLANS[results.task], results.confirmed(), results.long()
     runs = {arm: [run.until(plan.steps) for run in found] for arm, found in whole.items()}
     finals = {arm: np.array([run.final("gold") for run in found]) for arm, found in runs.items()}
     ours, bt = runs[DEFAULT_ARM], runs["bt"]
-    long = {arm: [run for run in found if run.trial.steps > plan.steps] for arm, found in whole.items()}
     peak = fmean(run["gold"].smoothed.max() for run in bt)
     onset = median(run.onset or np.inf for run in bt)
     rival = max(set(finals) - {DEFAULT_ARM}, key=lambda arm: finals[arm].mean())
