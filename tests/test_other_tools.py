@@ -100,6 +100,23 @@ def test_an_encoder_that_reads_a_pair_of_texts(check, tmp_path, model_type):
         check(model(**tokenizer(PROMPTS, RESPONSES, padding=True, return_tensors="pt")).logits)
 
 
+def test_a_real_cross_encoder_does_not_attend_to_its_padding():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    responses = [f"It is {'very ' * count}far from here to the sea, and the road is long." for count in range(3)]
+    batch = AutoTokenizer.from_pretrained(name)(["How far?"] * 3, responses, padding=True, return_tensors="pt")
+    expected = AutoModelForSequenceClassification.from_pretrained(name)(**batch).logits[:, 0].detach()
+    found = torch.tensor(means(RewardModel.from_pretrained(name), ["How far?"] * 3, responses))
+    torch.testing.assert_close(found - found[0], expected - expected[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral"])
+def test_a_decoder_off_the_packed_path_keeps_its_mask_and_its_experts(check, tmp_path, model_type):
+    model, tokenizer = classifier(tmp_path / "theirs", model_type, SMOL)
+    check(logits(model, tokenizer, chat_texts(tokenizer)))
+    settings = RewardModel.from_pretrained(tmp_path / "theirs").backbone.config
+    assert settings._experts_implementation == model.config._experts_implementation
+
+
 def test_a_classifier_saved_as_a_lora(check, tmp_path):
     _, tokenizer = classifier(tmp_path / "base", "llama", SMOL)
     base = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")

@@ -37,6 +37,9 @@ class RewardModelConfig(PreTrainedConfig):
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
+        super().__init__(**kwargs)
+        # The call above clears the attention and experts settings of every sub-config that is already there.
+        # A backbone with no attention setting builds no mask, so it is attached only now.
         self.backbone = AutoConfig.for_model(**backbone) if isinstance(backbone, dict) else backbone
         self.method = method
         self.options = options or {}
@@ -44,7 +47,6 @@ class RewardModelConfig(PreTrainedConfig):
         self.width = width
         self.max_len = max_len
         self.format_version = format_version
-        super().__init__(**kwargs)
 
 
 @contextmanager
