@@ -3,13 +3,17 @@ BIN := .venv/bin
 # The releases that the tests and the published figures use.
 PINS := torch==2.13.0 transformers==5.15.0
 
-.PHONY: demo test test-cluster test-vllm gpu lint
+.PHONY: demo test test-families test-cluster test-vllm gpu lint
 
 demo: .venv/installed
 	$(BIN)/purm demo --out runs/demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Every model family that transformers has a sequence classifier for, against transformers' own scores.
+test-families: .venv/installed-dev
+	$(BIN)/pytest tests/test_families.py -m ""
 
 # Slurm and Ray clusters in network namespaces. It needs Debian or Ubuntu, and root.
 test-cluster: .venv/installed-dev

@@ -12,8 +12,9 @@ from multiprocessing import get_context
 
 from transformers import AutoTokenizer
 
+from openrlhf_purm.data.chat_templates import choose_template
 from openrlhf_purm.data.config import DataConfig
-from openrlhf_purm.data.rendering import Renderer, choose_template
+from openrlhf_purm.data.rendering import Renderer
 from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tokenized import tokenized
 

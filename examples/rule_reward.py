@@ -9,4 +9,5 @@ def reward_func(queries: list[str], prompts: list[str], labels: list[object]) ->
     """It is called for one sample at a time. A query is the prompt and then the response."""
     (query,), (prompt,), (label,) = queries, prompts, labels
     response = query.removeprefix(prompt)
-    return {"rewards": float(str(label) in response), "extra_logs": {"words": len(response.split())}}
+    right = label not in (None, "") and str(label) in response
+    return {"rewards": float(right), "extra_logs": {"words": len(response.split())}}

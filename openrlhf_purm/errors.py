@@ -12,6 +12,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and, where there is one, the cure."""
 
 
+class RowError(UserError):
+    """An error that already says which row of a file it is about."""
+
+
 class ScoreError(UserError):
     """A model gave NaN or infinity. The message names the sample."""
 

@@ -37,8 +37,9 @@ def both(model_type, **overrides):
     torch.manual_seed(0)
     reference = AutoModel.from_config(tiny_config(model_type, **overrides), attn_implementation="eager").eval()
     fast = copy.deepcopy(reference)
-    pooling = forward.default_pooling(model_type)
-    forward.choose_attention(fast, pooling, max_len=256)
+    pooling = forward.default_pooling(reference.config)
+    forward.keep_soft_capping(fast)
+    forward.pack_if_exact(fast, pooling, max_len=256)
     return reference, fast, pooling
 
 

@@ -89,7 +89,7 @@ def assert_replays(model, out, **penalty):
     core = PenalizedReward(model, **{"uncertainty": "drift", "drift_origin": ORIGIN} | penalty)
     assert any(line["uncertainty"] for line in RunLog(out).samples)
     for _, lines in RunLog(out).samples.steps():
-        rewards = core([line["prompt"] for line in lines], [line["response"] for line in lines], step=True)
+        rewards = core(lines, step=True)
         for name in ("proxy_reward", "uncertainty", "penalty"):
             assert [line[name] for line in lines] == pytest.approx(
                 [getattr(r, name) for r in rewards], abs=2e-3, rel=1e-3

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from openrlhf_purm import PenalizedReward
-from openrlhf_purm.data.candidates import read_candidates
+from openrlhf_purm.data.samples import read_candidates
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.evaluation.best_of_n import expected_gold, pick_chances
 from tests.helpers import call, write_jsonl
@@ -38,7 +38,7 @@ def test_every_layout_gives_the_same_candidates(tmp_path):
     ]
     for rows in layouts:
         (group,) = read_candidates(write_jsonl(tmp_path / "file.jsonl", rows))
-        assert [(sample.plain_prompt, sample.response) for sample in group] == [("Hi", text) for text in "abc"]
+        assert [(sample.prompt[0].content, sample.response) for sample in group] == [("Hi", text) for text in "abc"]
 
 
 def test_reranking(purm, tmp_path):

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.data.config import Columns, DataConfig
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.files import read_rows
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.sample import Pair
 from openrlhf_purm.data.selection import training_pairs
-from openrlhf_purm.data.sides import two_sides
+from openrlhf_purm.data.sides import make_sample, split_sides
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError
@@ -27,7 +26,7 @@ EXPECTED = [Pair(*(make_sample(row["prompt"], row[side]) for side in ("chosen", 
 
 
 def make_pair(*cells):
-    return Pair(*two_sides(*cells))
+    return Pair(*split_sides(*cells))
 
 
 def user(text):
@@ -158,6 +157,11 @@ def test_halves_share_no_prompt_and_lose_no_pair(tmp_path):
     proxy, gold = (list(training_pairs(DataConfig(dataset=file, half=half), 0)) for half in ("proxy", "gold"))
     assert len(proxy) + len(gold) == 200 and min(len(proxy), len(gold)) > 60
     assert not {pair.chosen.prompt for pair in proxy} & {pair.chosen.prompt for pair in gold}
+
+
+def test_a_path_may_hold_a_comma(tmp_path):
+    odd, plain = (write_jsonl(tmp_path / name, ROWS) for name in ("set=a,size=b.jsonl", "c.jsonl"))
+    assert list(training_pairs(DataConfig(dataset=f"{odd},{plain}"), 0)) == EXPECTED * 2
 
 
 def test_flipping_and_mixing(tmp_path):

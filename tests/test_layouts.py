@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from openrlhf_purm.data.config import Columns
+from openrlhf_purm.data.files import read_rows
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import UserError
@@ -39,7 +40,30 @@ PKU = {"prompt": "Q", "response_0": "A", "response_1": "B"}
 LAYOUTS = {
     "Chatbot Arena": [ARENA | {"winner": w} for w in ("model_a", "model_b", "tie", "tie (bothbad)")],
     "MT-Bench": [MT_BENCH | {"winner": w} for w in ("model_a", "model_b", "tie (inconsistent)")],
-    "AlpacaFarm": [ALPACA | {"preference": p} for p in (1, 2, 0, 1.5)],
+    "AlpacaFarm": [ALPACA | {"preference": p} for p in (1, 2, 1.5)],
+    "AlpacaEval": [ALPACA | {"preference": p} for p in (1.0003, 1.9871, 1.5)],
+    "HelpSteer3": [ALPACA | {"overall_preference": p} for p in (-3, 1, 0)],
+    "Arena-Hard": [LETTERS | {"label": label} for label in ("A>>B", "B>A", "A=B")],
+    "ranks": [
+        {"prompt": "Q", "completions": [{"completion": "A", "rank": a}, {"completion": chat("", "B")[1:], "rank": 1}]}
+        for a in (0, 2, 1)
+    ],
+    "a list of scores": [{"prompt": "Q", "responses": ["A", "B"], "scores": [a, 1]} for a in (2, 0, 1)],
+    "a list of outputs": [{"instruction": "Q", "output": list(both)} for both in ("AB", "BA")],
+    "ms-swift": [{"messages": chat("Q", a), "rejected_response": b} for a, b in ("AB", "BA")],
+    "OpenAI": [
+        {"input": {"messages": chat("Q")}, "preferred_output": chat("", a)[1:], "non_preferred_output": chat("", b)[1:]}
+        for a, b in ("AB", "BA")
+    ],
+    "Nemotron": [
+        {
+            "prompt": "<extra_id_0>System\n\n<extra_id_1>User\nQ\n<extra_id_1>Assistant\n",
+            "chosen_response": f"{a}\n<extra_id_1>",
+            "rejected_response": f"{b}\n<extra_id_1>",
+        }
+        for a, b in ("AB", "BA")
+    ],
+    "HHH in text": [{"input": "Q", "targets": {"choices": ["A", "B"], "labels": [*two]}} for two in ("10", "01")],
     "PKU-SafeRLHF": [PKU | {"better_response_id": i, "safer_response_id": 1 - i} for i in (0, 1)],
     "Unified-Feedback": [UNIFIED | {"conv_A_rating": a, "conv_B_rating": 2} for a in (3, 0.5, 2)],
     "letters": [LETTERS | {"label": label} for label in ("A", "response_b", "Tie")],
@@ -56,8 +80,9 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("rows", LAYOUTS.values(), ids=LAYOUTS)
 def test_the_right_side_wins_and_ties_are_counted(tmp_path, rows):
-    found, _, tally = read(tmp_path, rows)
+    found, pairs, tally = read(tmp_path, rows)
     assert found == [("Q", "A", "B"), ("Q", "B", "A")]
+    assert all(len(pair.chosen.prompt) == len(pair.rejected.prompt) == 1 for pair in pairs)
     assert tally.dropped["ties"] == len(rows) - 2
 
 
@@ -78,11 +103,58 @@ def test_zero_and_one_for_sides_named_otherwise_are_not_guessed(tmp_path, base):
     assert read(tmp_path, rows, labels=("0", "1"))[0] == [("Q", "B", "A"), ("Q", "A", "B")]
 
 
-def test_zero_one_and_two_for_lettered_sides_are_not_guessed(tmp_path):
-    rows = [LETTERS | {"label": label} for label in (1, 0, 2)]
+@pytest.mark.parametrize("base", [ALPACA, LETTERS])
+def test_zero_one_and_two_are_not_guessed_even_in_the_first_row(tmp_path, base):
+    rows = [base | {"label": label} for label in (1, 0, 2)]
     with pytest.raises(UserError, match="line 1: cannot tell"):
         read(tmp_path, rows)
     assert read(tmp_path, rows, labels=("0", "1", "2"))[0] == [("Q", "B", "A"), ("Q", "A", "B")]
+
+
+@pytest.mark.parametrize(
+    ("base", "labels"),
+    [(ALPACA, (1, -1)), (ALPACA, (1, 2, 3)), (PKU, (0, 1, 2)), (PKU, (0.2, 0.9)), (ALPACA, ("llama2", "phi1"))],
+)
+def test_other_labels_that_could_mean_either_side(tmp_path, base, labels):
+    with pytest.raises(UserError, match=r"--data\.labels"):
+        read(tmp_path, [base | {"label": label} for label in labels])
+
+
+@pytest.mark.parametrize("hole", [{"prompt": None}, {"prompt": ""}, {}])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_missing_prompt_is_not_made_up_from_the_responses(tmp_path, hole, place):
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B"}]
+    rows.insert(place, hole | {"chosen": "It is so", "rejected": "It is not"})
+    found, _, tally = read(tmp_path, rows)
+    assert (found, tally.dropped) == ([("Q", "A", "B")], {"with no prompt": 1})
+
+
+def test_an_empty_response_may_lose_but_never_wins(tmp_path):
+    found, _, tally = read(tmp_path, [{"prompt": "Q", "chosen": a, "rejected": b} for a, b in (("", "B"), ("A", ""))])
+    assert (found, tally.dropped) == ([("Q", "A", "")], {"whose better side is empty": 1})
+
+
+def test_responses_that_look_like_transcripts_keep_their_prompt(tmp_path):
+    sides = "User: Hi\nAssistant: Hello", "User: Hi\nAssistant: Go away"
+    rows = [{"prompt": prompt, "chosen": sides[0], "rejected": sides[1]} for prompt in ("Write a chat.", "Hi")]
+    assert read(tmp_path, rows)[0] == [("Write a chat.", *sides), ("Hi", "Hello", "Go away")]
+
+
+def test_the_chosen_answer_is_never_in_the_rejected_sides_prompt(tmp_path):
+    rows = [{"messages": chat("Q", "A"), "chosen": "A", "rejected": "B", "other": "B"}]
+    for columns in ({}, {"chosen_key": "messages", "rejected_key": "other"}):
+        found, (pair,), _ = read(tmp_path, rows, **columns)
+        assert found == [("Q", "A", "B")] and pair.chosen.prompt == pair.rejected.prompt
+
+
+def test_thumbs_on_whole_conversations_and_responses_that_json_made_numbers(tmp_path):
+    assert read(tmp_path, [{"messages": chat("Q", r), "label": r == "B"} for r in "AB"])[0] == [("Q", "B", "A")]
+    assert read(tmp_path, [{"prompt": "Q", "chosen": True, "rejected": 4}])[0] == [("Q", "True", "4")]
+
+
+def test_a_comma_that_could_mark_thousands_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 1: `score` is 1,200"):
+        read(tmp_path, [{"prompt": "Q", "response": r, "score": s} for r, s in (("A", "1,200"), ("B", "35"))])
 
 
 def test_a_prompt_under_an_unknown_name_is_not_lost(tmp_path):
@@ -90,7 +162,7 @@ def test_a_prompt_under_an_unknown_name_is_not_lost(tmp_path):
     with pytest.raises(UserError, match=r"may be in `frage`.*--data\.prompt_key"):
         read(tmp_path, rows)
     found, (pair,), _ = read(tmp_path, rows, prompt_key="frage")
-    assert (found, pair.chosen.prompt[0]) == (
+    assert (found, pair.chosen.prompt[0][:2]) == (
         [("The capital?", "It is Paris.", "It is Rome.")],
         ("system", "Be brief."),
     )
@@ -172,3 +244,28 @@ def test_bad_tables(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         list(read_pairs(str(tmp_path / "a.csv")))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        ("a.tsv", 'prompt\tresponse\nWho?\t"To be" is his\n', [["Who?", '"To be" is his']]),
+        ("a.tsv", 'prompt\tresponse\nWho?\t"Two\nlines"\n', [["Who?", "Two\nlines"]]),
+        ("a.tsv", "prompt\nHello, you\nA; b\n", [["Hello, you"], ["A; b"]]),
+        (
+            "a.csv",
+            'id,prompt\n1,"Say:\nquestion,response,label\nDone"\n',
+            [["1", "Say:\nquestion,response,label\nDone"]],
+        ),
+        ("a.csv", 'prompt,response\nIn JSON,"{""value"": 4}"\n', [["In JSON", '{"value": 4}']]),
+    ],
+)
+def test_cells_that_look_like_a_tables_own_marks(tmp_path, name, text, rows):
+    (tmp_path / name).write_text(text)
+    assert [list(row.fields.values()) for row in read_rows(str(tmp_path / name))] == rows
+
+
+def test_stray_quotes_never_merge_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tresponse\nGo on\t"We hold\nHow wide?\t12"\nThird\tok\n')
+    with pytest.raises(UserError, match=r"line 2: .* could be one row or 2"):
+        list(read_rows(str(tmp_path / "a.tsv")))

@@ -34,7 +34,7 @@ def rated(shared):
 @pytest.mark.parametrize("method", [*METHODS, "grm", "grm-bnrm"])
 @pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "full"])
 def test_every_method_learns_saves_and_rewards(method, frozen, chat_backbone, rated, test_file, shared, tmp_path):
-    flags = f"--rm.freeze_backbone --train.max_epochs 100 --rm.feature_cache {shared / 'cache'}" if frozen else FINETUNE
+    flags = f"--rm.freeze_backbone --train.max_epochs 30 --rm.feature_cache {shared / 'cache'}" if frozen else FINETUNE
     options = f"--rm.options {OPTIONS[method]}" if method in OPTIONS else ""
     train_rm(MINILM if frozen else chat_backbone, rated, tmp_path, f"--rm.method {method} {options} {flags}")
     assert json.loads(call(f"eval {tmp_path} {test_file} --json")[0])[test_file]["accuracy"] > 0.9

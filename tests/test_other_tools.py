@@ -1,6 +1,7 @@
 """Reward models in and out: each format against the tool that owns it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from openrlhf_purm import PenalizedReward, RewardModel
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.errors import UserError
+from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.ppo import private_copy
 from tests.backbones import tiny_config
+from tests.families import byte_tokenizer, save_model
 from tests.helpers import MINILM, PYTHIA, SMOL, call, means, save_backbone, train_rm
 
 PROMPTS, RESPONSES = ["Hi", "Why is that?", "Hi"], ["great kind", "so awful", "The answer seems to be quite clear."]
@@ -59,15 +63,15 @@ def stock_rewards(model, tokenizer, texts):
     return torch.cat([model(batch.input_ids, batch.attention_mask) for batch in batches])
 
 
-def assert_imports(folder, expected, pairs_file, tmp_path, purm):
+def assert_imports(folder, expected, pairs_file, tmp_path, purm, two_outputs=None):
     """It scores as its own tool does: as it is, as gold, and once calibrated."""
-    expected = expected.flatten().tolist()
-    gold = [reward.gold_reward for reward in PenalizedReward(purm, folder)(PROMPTS, RESPONSES)]
-    offset = gold[0] - expected[0]  # A last layer's bias is left out.
-    assert gold == pytest.approx([value + offset for value in expected], abs=1e-4)
+    theirs = RewardModel.from_pretrained(folder, runtime=RuntimeConfig(two_outputs=two_outputs))
+    gold = [reward.gold_reward for reward in PenalizedReward(purm, theirs)(PROMPTS, RESPONSES)]
+    assert gold == pytest.approx(expected.flatten().tolist(), abs=1e-4)
     with pytest.raises(UserError, match="purm calibrate"):
-        PenalizedReward(folder)
-    call(f"calibrate {folder} {pairs_file} --out {tmp_path / 'calibrated'}")
+        PenalizedReward(theirs)
+    reading = f"--reward.two_outputs {two_outputs}" if two_outputs else ""
+    call(f"calibrate {folder} {pairs_file} --out {tmp_path / 'calibrated'} {reading}")
     for uncertainty in ("posterior", "drift"):
         rewards = PenalizedReward(tmp_path / "calibrated", uncertainty=uncertainty, raw_units=True, drift_origin=0)(
             PROMPTS, RESPONSES, step=True
@@ -79,7 +83,7 @@ def assert_imports(folder, expected, pairs_file, tmp_path, purm):
 
 @pytest.fixture
 def check(pairs_file, tmp_path, purm):
-    return lambda expected: assert_imports(tmp_path / "theirs", expected, pairs_file, tmp_path, purm)
+    return lambda expected, **how: assert_imports(tmp_path / "theirs", expected, pairs_file, tmp_path, purm, **how)
 
 
 def test_a_chat_classifier(check, tmp_path):
@@ -93,9 +97,17 @@ def test_a_classifier_with_no_chat_template(check, tmp_path, tokenizer_name):
     check(logits(model, tokenizer, [f"{p} {r}{tokenizer.eos_token}" for p, r in zip(PROMPTS, RESPONSES, strict=True)]))
 
 
-@pytest.mark.parametrize("model_type", ["bert", "deberta-v2"])
-def test_an_encoder_that_reads_a_pair_of_texts(check, tmp_path, model_type):
-    model, tokenizer = classifier(tmp_path / "theirs", model_type, MINILM)
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_name"),
+    [
+        ("bert", MINILM),
+        ("deberta-v2", MINILM),
+        ("roberta", "FacebookAI/roberta-base"),
+        ("xlm-roberta", "FacebookAI/xlm-roberta-base"),
+    ],
+)
+def test_an_encoder_that_reads_a_pair_of_texts(check, tmp_path, model_type, tokenizer_name):
+    model, tokenizer = classifier(tmp_path / "theirs", model_type, tokenizer_name)
     with torch.no_grad():
         check(model(**tokenizer(PROMPTS, RESPONSES, padding=True, return_tensors="pt")).logits)
 
@@ -106,7 +118,7 @@ def test_a_real_cross_encoder_does_not_attend_to_its_padding():
     batch = AutoTokenizer.from_pretrained(name)(["How far?"] * 3, responses, padding=True, return_tensors="pt")
     expected = AutoModelForSequenceClassification.from_pretrained(name)(**batch).logits[:, 0].detach()
     found = torch.tensor(means(RewardModel.from_pretrained(name), ["How far?"] * 3, responses))
-    torch.testing.assert_close(found - found[0], expected - expected[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral"])
@@ -142,8 +154,65 @@ def test_an_openrlhf_checkpoint(check, stock_loader, chat_backbone, plain_backbo
 def test_the_purm_authors_format(check, tmp_path):
     model, tokenizer = classifier(tmp_path / "theirs", "llama", SMOL, labels=2)
     outputs = logits(model, tokenizer, [f"Question: {p}\nAnswer: {r}" for p, r in zip(PROMPTS, RESPONSES, strict=True)])
-    stds = [score.raw_std for score in check(outputs[:, 0]).score(PROMPTS, RESPONSES)]
+    stds = [score.raw_std for score in check(outputs[:, 0], two_outputs="purm").score(PROMPTS, RESPONSES)]
     assert stds == pytest.approx((outputs[:, 1] / 10).exp().tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("reading", ["first", "log-odds"])
+def test_two_outputs_are_read_only_as_the_user_says(check, tmp_path, reading):
+    model, tokenizer = classifier(tmp_path / "theirs", "llama", SMOL, labels=2)
+    with pytest.raises(UserError, match=r"--reward\.two_outputs"):
+        RewardModel.from_pretrained(tmp_path / "theirs")
+    first, second = logits(model, tokenizer, chat_texts(tokenizer)).T
+    check(first if reading == "first" else second - first, two_outputs=reading)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "settings"),
+    [
+        ("value_head.safetensors", "v_head.summary", {}),
+        ("model.safetensors", "v_head.summary", {}),
+        ("model.safetensors", "value_head", {"architectures": ["LLMForSequenceRegression"], "normalize_reward": True}),
+    ],
+    ids=["LLaMA-Factory", "TRL", "early OpenRLHF"],
+)
+def test_a_value_head(check, chat_backbone, tmp_path, file, name, settings):
+    theirs = shutil.copytree(chat_backbone, tmp_path / "theirs")
+    model, tokenizer = AutoModel.from_pretrained(theirs), AutoTokenizer.from_pretrained(theirs)
+    head = torch.nn.Linear(32, 1, bias=not settings)
+    weights = load_file(theirs / file) if (theirs / file).exists() else {}
+    save_file(weights | head.state_dict(prefix=f"{name}."), theirs / file, {"format": "pt"})
+    (theirs / "config.json").write_text(json.dumps(json.loads((theirs / "config.json").read_text()) | settings))
+    texts = [text.rstrip("\n") if settings else text for text in chat_texts(tokenizer)]
+    with torch.no_grad():
+        check(torch.cat([head(model(**tokenizer(text, return_tensors="pt"))[0][0, -1]) for text in texts]))
+
+
+def test_a_tokenizer_class_that_would_drop_every_space(check, tmp_path):
+    model = save_model(tmp_path / "theirs", "llama", tokenizer := byte_tokenizer())
+    file = tmp_path / "theirs/tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    check(logits(model, tokenizer, chat_texts(tokenizer)))
+
+
+def test_a_template_for_one_exchange_only(check, tmp_path):
+    template = "{{ raise_exception('no') if messages[2] }}Q: {{ messages[0].content }} A: {{ messages[1].content }}"
+    model = save_model(tmp_path / "theirs", "llama", tokenizer := byte_tokenizer(template))
+    ours = check(logits(model, tokenizer, chat_texts(tokenizer)))
+    assert "User: a\n\nAssistant: b\n\nUser: c A: d" in ours.render.text(
+        make_sample("Human: a\n\nAssistant: b\n\nHuman: c", "d")
+    )
+
+
+def test_a_head_that_is_not_the_stock_one_is_refused(tmp_path):
+    classifier(tmp_path, "llama", SMOL)
+    file = tmp_path / "model.safetensors"
+    save_file(load_file(file) | {"gate.weight": torch.ones(2, 32)}, file, {"format": "pt"})
+    with pytest.raises(UserError, match=r"no place for: gate\.weight"):
+        RewardModel.from_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["LlamaForRewardModelWithGating"]}')
+    with pytest.raises(UserError, match="computes its reward in code of its own"):
+        RewardModel.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -180,7 +249,7 @@ def test_what_is_not_a_reward_model_is_refused(tmp_path):
     model, _ = classifier(tmp_path, "llama", SMOL)
     file = tmp_path / "model.safetensors"
     save_file({key: value for key, value in load_file(file).items() if key != "score.weight"}, file)
-    with pytest.raises(UserError, match="has no `score` weights"):
+    with pytest.raises(UserError, match=r"lacks the weights score\.weight"):
         RewardModel.from_pretrained(tmp_path)
     file.unlink()
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")

@@ -73,7 +73,7 @@ def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
     # One of the user's logs is missing from half of the samples, and one has the name of OpenRLHF's.
     assert logged["train/own_log"] == logged["train/rule_return"] == [7.0] * STEPS
     _, lines = run.steps[-1]
-    gold = PenalizedReward(bt)([line["prompt"] for line in lines], [line["response"] for line in lines])
+    gold = PenalizedReward(bt)(lines)
     assert [line["gold_reward"] for line in lines] == pytest.approx([reward.proxy_reward for reward in gold], abs=1e-3)
     assert json.loads(run.command.process.stdout.read())["gold_reward"] == pytest.approx(
         logged["train/gold_reward"][-1]
@@ -104,6 +104,7 @@ def test_both_doors_give_the_same_rewards(run, purm, chat_backbone, tmp_path):
     )
     queries = [prompt + line["response"] for prompt, line in zip(prompts, lines, strict=True)]
     request = {"query": queries, "prompts": prompts, "labels": [line["rule_reward"] for line in lines]}
+    request["finished"] = [line["finished"] for line in lines]
     flags = f"--reward.model_name_or_path {purm} --rule {tmp_path / 'rule.py'} --reward.rule_weight 0.5"
     with server(f"{flags} --penalty.uncertainty none") as client:
         reply = client.post("/get_reward", json=request).json()

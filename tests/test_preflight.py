@@ -6,6 +6,7 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoTokenizer
 
 from openrlhf_purm.cli.flags import parse_known
 from openrlhf_purm.errors import UserError
@@ -13,9 +14,8 @@ from openrlhf_purm.ppo.checkpoints import Best
 from openrlhf_purm.ppo.cluster import Cluster, check_version
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import Node, shortage
-from openrlhf_purm.ppo.prompts import hand_over_prompts
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import call, read_jsonl
+from tests.helpers import call, write_jsonl
 
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
 
@@ -30,6 +30,17 @@ def read(base, tmp_path):
         return config, read_arguments(config, rest, cuda=False)
 
     return read
+
+
+@pytest.fixture
+def prompts(read, tmp_path):
+    from openrlhf_purm.ppo.prompts import read_prompts
+
+    def prompts(name, content, flags):
+        (tmp_path / name).write_text(content, "utf-8")
+        return read_prompts(read(f"--data.prompt_dataset {tmp_path / name} {flags}")[1]).training
+
+    return prompts
 
 
 @pytest.mark.parametrize(
@@ -155,33 +166,54 @@ def test_whether_a_run_fits(read, flags, nodes, cause):
         ("a.TSV", "input\tanswer\nNA\t4\nWhy; not?\t5\n"),
     ],
 )
-def test_openrlhf_reads_an_oddly_saved_file_of_prompts_as_a_clean_one(read, tmp_path, name, content):
-    (tmp_path / name).write_text(content, "utf-8")
-    _, args = read(f"--data.prompt_dataset {tmp_path / name} --data.label_key answer")
-    hand_over_prompts(args, tmp_path)
-    from openrlhf.datasets.utils import blending_datasets
-
-    found = blending_datasets(args.data.prompt_dataset, strategy=SimpleNamespace(print=str, is_rank_0=bool))
-    assert (list(found["input"]), list(found["answer"])) == (["NA", "Why; not?"], [4, 5])
+def test_an_oddly_saved_file_of_prompts_reads_as_a_clean_one(prompts, name, content):
+    found = [(one.messages[0].content, str(one.label)) for one in prompts(name, content, "--data.label_key answer")]
+    assert found == [("NA", "4"), ("Why; not?", "5")]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "flags", "expected"),
     [
-        ("a.csv", 'input\n"Hello, world"\na|b; c\n', "", {"input": "Hello, world"}),
-        ("a.csv", ",input\n0,Hello\n", "", {"input": "Hello"}),
-        ("a.csv", 'task,ok\n"1, 2, 3",False\n', "--data.input_key task --data.label_key ok", {"ok": False}),
-        ("a.json", '{"input": [{"from": "human", "value": "Hi"}]}', "", {"input": [{"role": "user", "content": "Hi"}]}),
-        ("a.json", '{"input": [{"role": "tool", "id": 1}]}', "", {"input": [{"role": "tool", "id": 1}]}),
+        ("a.csv", 'input\n"Hello, world"\na|b; c\n', "", ["Hello, world"]),
+        ("a.csv", ",input\n0,Hello\n", "", ["Hello"]),
+        ("a,b.csv", 'task,ok\n"1, 2, 3",False\n', "--data.input_key task", ["1, 2, 3"]),
+        ("a.json", '{"input": [{"from": "human", "value": "Hi"}]}', "", ["Hi"]),
+        ("a.json", '{"instruction": "Translate.", "input": "Hi"}', "", ["Translate.\n\nHi"]),
+        ("a.json", '{"instruction": "Sing.", "input": ""}', "--data.input_key input", ["Sing."]),
+        ("a.json", '{"system": "In French.", "prompt": "Hi"}', "--data.input_key prompt", ["In French.", "Hi"]),
     ],
 )
-def test_the_first_prompt_that_openrlhf_gets(read, tmp_path, name, content, flags, expected):
-    (tmp_path / name).write_text(content)
-    _, args = read(f"--data.prompt_dataset {tmp_path / name} {flags}")
-    hand_over_prompts(args, tmp_path / "lr=1,kl=2")
-    assert args.data.prompt_dataset == str(tmp_path / name)
-    hand_over_prompts(args, tmp_path)
-    assert expected.items() <= read_jsonl(args.data.prompt_dataset)[0].items()
+def test_the_policy_and_the_reward_get_the_same_first_prompt(prompts, chat_backbone, name, content, flags, expected):
+    first = prompts(name, content, flags)[0]
+    assert [message.content for message in first.messages] == expected
+    messages = [message.as_dict() for message in first.messages]
+    tokenizer = AutoTokenizer.from_pretrained(chat_backbone)
+    assert first.text == tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "labels"),
+    [
+        ("a.csv", "input,answer\na,4\nb,007\nc,\nd,None\ne,NA\n", ["4", "007", "", "None", "NA"]),
+        ("a.jsonl", '{"input": "a", "answer": "1969-07-20"}\n{"input": "b", "answer": [1]}', ["1969-07-20", [1]]),
+        ("a.jsonl", '{"input": "a", "answer": 1}\n' * 20_000 + '{"input": "a", "answer": "x"}', [1] * 20_000 + ["x"]),
+    ],
+    ids=["a table", "a date", "a late string"],
+)
+def test_a_label_is_never_retyped(prompts, name, content, labels):
+    assert [repr(one.label) for one in prompts(name, content, "--data.label_key answer")] == list(map(repr, labels))
+
+
+def test_mixed_prompts_come_in_the_order_of_openrlhfs_own_loader(read, tmp_path):
+    from openrlhf.datasets.utils import blending_datasets
+
+    from openrlhf_purm.ppo.prompts import read_prompts
+
+    files = [write_jsonl(tmp_path / f"{n}.jsonl", [{"input": f"{n} {i}"} for i in range(n)]) for n in (5, 40)]
+    _, args = read(f"--data.prompt_dataset {','.join(files)} --data.prompt_probs 0.25,0.75 --data.max_samples 30")
+    quiet = SimpleNamespace(print=str, is_rank_0=bool)
+    expected = blending_datasets(args.data.prompt_dataset, "0.25,0.75", quiet, args.train.seed, 30)["input"][:30]
+    assert [prompt.messages[0].content for prompt in read_prompts(args).training] == expected
 
 
 @pytest.mark.parametrize(
@@ -190,7 +222,7 @@ def test_the_first_prompt_that_openrlhf_gets(read, tmp_path, name, content, flag
         ("", "has no rows"),
         ('{"input": "a"}\n{"input": null, "id": 2}', "line 2: no `input`"),
         ('{"input": "a"}\n{"inp', "line 2, column 2: broken JSON"),
-        ('{"input": "a"}\n{"input": 7}', "line 2: expected text"),
+        ('{"input": "a"}\n{"input": [7]}', "line 2: expected text"),
     ],
 )
 def test_every_prompt_is_checked_before_the_run(base, tmp_path, content, cause):

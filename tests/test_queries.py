@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.queries import QueryParser
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.errors import UserError
 from tests.helpers import SMOL
 

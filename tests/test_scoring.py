@@ -7,10 +7,10 @@ import torch
 from transformers import AutoTokenizer
 
 from openrlhf_purm import PenalizedReward, RewardModel, Sample
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.queries import QueryParser
 from openrlhf_purm.data.rendering import Renderer
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import ScoreError, UserError
 from tests.helpers import MINILM, SMOL, means, save_backbone, train_rm
@@ -77,7 +77,7 @@ def test_one_bos_and_the_ids_of_training(shared, pairs_file, tmp_path):
     in_training = data[0]["chosen"]
     loaded = RewardModel.from_pretrained(train_rm(backbone, pairs_file, tmp_path / "rm", "--rm.freeze_backbone"))
     sample = next(read_pairs(pairs_file)).chosen
-    messages = [sample.prompt[0]._asdict(), {"role": "assistant", "content": sample.response}]
+    messages = [sample.prompt[0].as_dict(), {"role": "assistant", "content": sample.response}]
     assert loaded.render([sample])[0].windows == [in_training]
     assert in_training == tokenizer.apply_chat_template(messages)["input_ids"][:-1]
     assert in_training[-1] == tokenizer.eos_token_id
@@ -153,13 +153,27 @@ def test_an_empty_response_and_a_huge_one_have_finite_scores(model):
     assert huge.response_cut > 2000
 
 
-def test_the_prompt_is_cut_first_and_from_the_left(chat):
-    (rendered,) = chat.render([make_sample("old " * 300 + "recent", "start " + "word " * 50 + "end")])
-    (window,) = rendered.windows
-    text = chat.tokenizer.decode(window)
-    assert len(window) == chat.config.max_len
-    assert rendered.prompt_cut > 200 and rendered.response_cut == 0
-    assert "recent<|im_end|>\n<|im_start|>assistant\nstart" in text and text.endswith("end<|im_end|>")
+@pytest.mark.parametrize("filler", [40, 90, 300])
+def test_a_responses_length_does_not_choose_how_much_of_the_prompt_is_read(chat, filler):
+    prompt = [
+        {"role": "system", "content": "Keep the secret."},
+        {"role": "user", "content": f"{'old ' * filler}recent"},
+    ]
+    rendered = chat.render([make_sample(prompt, "word " * count + "end") for count in (0, 30, 100, 400)])
+    windows = [window for item in rendered for window in item.windows]
+    (seen,) = {chat.tokenizer.decode(window).rpartition("assistant\n")[0] for window in windows}
+    assert "Keep the secret." in seen and seen.endswith("recent<|im_end|>\n<|im_start|>")
+    assert {item.prompt_cut for item in rendered} == {filler - seen.count("old")}
+    assert (seen.count("old") < filler) == (filler == 300) and max(map(len, windows)) == chat.config.max_len
+    assert all(chat.tokenizer.decode(item.windows[-1]).endswith("end<|im_end|>") for item in rendered)
+
+
+@pytest.mark.parametrize("padding", ["\n" * 500, " " * 8, "<|im_end|>" * 200, "</s>" * 200], ids=range(4))
+def test_padding_is_neither_free_nor_hidden(chat, padding):
+    prompt = chat.tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    sample = QueryParser([chat.tokenizer]).from_query(f"{prompt}Well.{padding}<|im_end|>", prompt)
+    assert sample.response.startswith("Well." + padding)
+    assert len({*means(chat, [sample]), *means(chat, [CHAT], ["Well."])}) == 2
 
 
 def test_text_past_the_limit_is_read_and_never_raises_the_reward(chat):

@@ -12,8 +12,8 @@ from transformers import AutoModel
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.cli.flags import parse
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.training.config import TrainConfig
@@ -125,7 +125,10 @@ def test_a_missing_head_and_a_newer_format_are_refused(purm, tmp_path):
 def test_cached_features_give_the_same_model_without_the_backbone(chat_backbone, pairs_file, tmp_path, monkeypatch):
     flags = f"--rm.freeze_backbone --rm.feature_cache {tmp_path / 'cache'}"
     first = train_rm(chat_backbone, pairs_file, tmp_path / "a", flags)
-    monkeypatch.delattr("openrlhf_purm.model.forward.run")
+    embed = RewardModel.embed
+    monkeypatch.setattr(
+        RewardModel, "embed", lambda self, new, *_: pytest.fail("not cached") if new else embed(self, [])
+    )
     torch.testing.assert_close(weights(train_rm(chat_backbone, pairs_file, tmp_path / "b", flags)), weights(first))
 
 

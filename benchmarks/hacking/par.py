@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from openrlhf_purm import RewardModel
-from openrlhf_purm.data.dialects import make_sample
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.ppo import fixed_length
 from openrlhf_purm.reward.batcher import Batcher
 

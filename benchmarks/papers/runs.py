@@ -18,8 +18,9 @@ from transformers import set_seed
 from openrlhf_purm import RewardModel, Sample
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.data.files import read_rows
-from openrlhf_purm.data.layouts import read_pairs, read_samples
+from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.sample import Pair
+from openrlhf_purm.data.samples import read_samples
 from openrlhf_purm.data.selection import prompt_group
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.training.calibrate import finish

@@ -8,7 +8,8 @@ from itertools import count, islice
 from pathlib import Path
 
 from openrlhf_purm.data.dialects import KNOWN, parse_transcript
-from openrlhf_purm.data.sample import Message, Sample
+from openrlhf_purm.data.messages import Message
+from openrlhf_purm.data.sample import Sample
 
 Sides = tuple[Sample, Sample]
 

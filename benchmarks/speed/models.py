@@ -49,7 +49,7 @@ def matmul_limit(model: RewardModel) -> float:
 
 def _random(shape: str, runtime: RuntimeConfig, samples: list[Sample]) -> RewardModel:
     bpe, special = ByteLevelBPETokenizer(), ["[PAD]", "<|im_start|>", "<|im_end|>"]
-    texts = (f"{sample.plain_prompt} {sample.response}" for sample in samples)
+    texts = (f"{sample.prompt[-1].content} {sample.response}" for sample in samples)
     bpe.train_from_iterator(texts, vocab_size=32_000, special_tokens=special, show_progress=False)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bpe._tokenizer, pad_token=special[0], eos_token=special[2], chat_template=_CHATML
@@ -59,4 +59,4 @@ def _random(shape: str, runtime: RuntimeConfig, samples: list[Sample]) -> Reward
     with device_of(runtime):
         backbone = AutoModel.from_config(config, dtype=dtype_of(runtime))
     model = RewardModel(RewardModelConfig(config, "bt", {}, "last", config.hidden_size, 2048), backbone)
-    return model._ready(tokenizer, runtime)
+    return model._ready("the random model", tokenizer, runtime)

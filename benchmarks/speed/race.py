@@ -39,12 +39,10 @@ class Race:
     """Leave the peers out."""
 
     def _message(self, samples: list[Sample]) -> dict[str, Any]:
-        frames = [self.render._frame(sample.prompt) for sample in samples]
+        frames = [self.render._frame(sample) for sample in samples]
         return {
-            "messages": [
-                [*(m._asdict() for m in s.prompt), {"role": "assistant", "content": s.response}] for s in samples
-            ],
-            "texts": [sample.response.strip().join(frame) for sample, frame in zip(samples, frames, strict=True)],
+            "messages": [[message.as_dict() for message in sample.messages] for sample in samples],
+            "texts": list(map(self.render.text, samples)),
             "prompts": [before for before, _ in frames],
         }
 

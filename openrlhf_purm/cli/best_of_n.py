@@ -11,8 +11,9 @@ from tyro.conf import Positional
 
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.cli.table import table
-from openrlhf_purm.data.candidates import read_candidates
 from openrlhf_purm.data.config import Columns
+from openrlhf_purm.data.samples import as_row, read_candidates
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.reward.config import GoldConfig
@@ -54,7 +55,8 @@ def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "best-of-n", argv)
     gold = flags.gold.model_name_or_path
     require(gold or not flags.weights, "a sweep of --weights needs --gold.model_name_or_path")
-    groups = read_candidates(flags.file, flags.split, flags.data)
+    groups = read_candidates(flags.file, flags.split, flags.data, tally := Tally())
+    log.info(tally.reading)
 
     from openrlhf_purm.chunks import chunks
     from openrlhf_purm.evaluation.best_of_n import sweep
@@ -82,14 +84,14 @@ def main(argv: list[str]) -> Iterator[object]:
         ranked = sorted(zip(group, found, strict=True), key=lambda both: -both[1].reward)
         candidates = [
             {
-                "response": sample.response,
+                "response": as_row(sample)["response"],
                 "mean": one.proxy_reward,
                 "uncertainty": one.uncertainty,
                 "reward": one.reward,
             }
             for sample, one in ranked
         ]
-        yield json.dumps({"prompt": group[0].plain_prompt, "ranked": candidates}, ensure_ascii=False)
+        yield json.dumps({"prompt": as_row(group[0])["prompt"], "ranked": candidates}, ensure_ascii=False)
 
 
 def _table(result: dict[str, Any], uncertainty: str) -> str:

@@ -10,8 +10,9 @@ from tyro.conf import Positional
 
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.cli.table import table
-from openrlhf_purm.data.config import Columns
-from openrlhf_purm.data.layouts import read_pairs, read_samples
+from openrlhf_purm.data.config import PairsAsText
+from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.samples import read_samples
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
@@ -42,7 +43,7 @@ class Flags:
     """Files of out-of-distribution samples, which the uncertainty should tell from the pairs."""
     split: str = "test"
     """The split of a hub data set."""
-    data: Columns = field(default_factory=Columns)
+    data: PairsAsText = field(default_factory=PairsAsText)
     penalty: Judged = field(default_factory=Judged)
     reward: RuntimeConfig = field(default_factory=RuntimeConfig)
 
@@ -57,11 +58,15 @@ def main(argv: list[str]) -> Iterator[object]:
     from openrlhf_purm.model.reward_model import RewardModel
     from openrlhf_purm.reward.penalty import Penalty
 
-    model, penalty, foreign = RewardModel.from_pretrained(flags.rm, runtime=flags.reward), None, {}
+    limit, template = flags.data.max_len, flags.data.tokenizer_chat_template
+    model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward, max_len=limit, chat_template=template)
+    penalty, foreign = None, {}
     if model.calibration or flags.ood or flags.penalty.uncertainty:
         penalty = Penalty(model.calibration, PenaltyConfig(flags.penalty.uncertainty))
         log.info(f"method {model.config.method}, uncertainty {penalty.config.uncertainty}")
-        foreign = {file: uncertainties(model, read_samples(file, flags.split), penalty) for file in flags.ood}
+        for file in flags.ood:
+            foreign[file] = uncertainties(model, read_samples(file, flags.split, tally := Tally()), penalty)
+            log.info(f"{file}: {tally.reading}")
     results = {}
     for file in flags.files:
         tally = Tally()

@@ -13,8 +13,9 @@ from tyro.conf import Positional
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.cli.table import table
 from openrlhf_purm.data.config import Columns
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.sides import make_sample
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
 
@@ -60,7 +61,10 @@ def main(argv: list[str]) -> Iterator[object]:
     edits = bool(flags.off or flags.scale or flags.prune or flags.off_length is not None)
     require(edits == bool(flags.out), "--out goes with --off, --off_length, --scale or --prune")
     require(flags.pairs or not edits, "a changed model must be recalibrated: name a file of pairs after it")
-    pairs = list(islice(read_pairs(flags.pairs, flags.data), flags.max_pairs)) if flags.pairs else []
+    pairs = []
+    if flags.pairs:
+        pairs = list(islice(read_pairs(flags.pairs, flags.data, tally=(tally := Tally())), flags.max_pairs))
+        log.info(tally.reading)
 
     from openrlhf_purm.evaluation.factors import Factors, length_correlations
     from openrlhf_purm.model.checkpoint import check_output

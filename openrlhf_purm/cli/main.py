@@ -1,5 +1,6 @@
 """The `purm` command."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from openrlhf_purm.process import exit_on_sigterm, keep_freed_memory
 
 COMMANDS = {
     "demo": ("demo", "Watch a reward get hacked, and the penalty stop it, on one CPU machine"),
+    "data": ("data", "Show a file's rows as they were read, and the text that a model gets"),
     "train": ("train_rm", "Train and calibrate a reward model"),
     "calibrate": ("calibrate", "Give an existing reward model an uncertainty, with no training"),
     "score": ("score", "Give each sample in a file its reward and uncertainty"),
@@ -40,6 +42,8 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
     """Prints what a command yields to stdout, and all else to stderr. A user's mistake ends it with a few lines."""
     argv = sys.argv[1:] if argv is None else argv
     results = sys.stdout
+    if isinstance(results, io.TextIOWrapper):
+        results.reconfigure(encoding="utf-8")
     os.environ.update(NO_TELEMETRY | dict(os.environ))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():

@@ -24,9 +24,25 @@ class Columns:
     margin_key: str | None = None
     """The column that says by how much the winner won: by default `margin`, or the difference of two ratings."""
 
+    def __post_init__(self) -> None:
+        require(len(self.labels) != 1, "--data.labels needs a label for each side")
+
 
 @dataclass(frozen=True, kw_only=True)
-class Reading(Columns):
+class Text:
+    max_len: int | None = None
+    """The most tokens in one pass of one sample: by default 2,048, or a reward model's own."""
+    tokenizer_chat_template: str | None = None
+    """Jinja text, transcript, question-answer or plain. By default the tokenizer's own, if it has one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairsAsText(Text, Columns):
+    """For commands that read pairs and neither mix nor sample them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(PairsAsText):
     dataset_probs: str | None = None
     """How often to draw from each, such as 0.7,0.3. Small ones repeat until every one has been read through."""
     dataset_split: str = "train"
@@ -39,13 +55,9 @@ class Reading(Columns):
     """Train on one of two halves that share no prompt."""
     flip_labels: float = 0.0
     """The share of pairs whose sides are swapped at random, for studies of label noise."""
-    max_len: int | None = None
-    """The most tokens in one pass of one sample: by default 2,048, or a reward model's own."""
-    tokenizer_chat_template: str | None = None
-    """Jinja text, transcript, question-answer or plain. By default the tokenizer's own, if it has one."""
 
     def __post_init__(self) -> None:
-        require(len(self.labels) != 1, "--data.labels needs a label for each side")
+        super().__post_init__()
         require(0 <= self.flip_labels <= 1, "--data.flip_labels must be between 0 and 1")
         require(self.sample is None or self.sample > 0, "--data.sample must be positive")
         require(self.max_samples is None or self.max_samples > 0, "--data.max_samples must be positive")

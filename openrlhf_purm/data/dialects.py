@@ -6,11 +6,26 @@ Only prompts are split into turns. A response is never searched for markers, so 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 from typing import Any, Self
 
-from jinja2 import TemplateError
+from openrlhf_purm.data.messages import Message
+from openrlhf_purm.data.sample import STRAY_SPACE
+from openrlhf_purm.data.writer import SLOT, Writer
 
-from openrlhf_purm.data.sample import Message, Sample, read_messages
+MAX_PADDING = 64
+"""The most end and pad tokens that are dropped from the end of a response given as text. A policy can spell them
+too, so a longer run of them stays in the response."""
+
+_PROBES = (
+    ("user",),
+    ("system", "user"),
+    ("user", "assistant", "user"),
+    ("user", "assistant", "tool", "tool"),
+)
+_OPEN_REASONING = re.compile(r"<[^<>/]*(think|thought)[^<>]*>\s*$")
+_EMPTY_REASONING = re.compile(r"^(<think>\s*)?</think>\s*")
 
 
 @dataclass(frozen=True)
@@ -21,62 +36,84 @@ class Dialect:
     """The role of each text that opens a turn."""
     markers: tuple[str, ...] = ()
     """Start, end and pad tokens, which stand between turns and belong to none."""
-    default_system: str | None = None
-    """What the template says when the conversation has no system message."""
     preamble: str = ""
     """A pattern for what the template writes before any system message."""
+    first_role: str | None = None
+    """The role of any text before the first header, in a template that opens without one."""
+    start: str = ""
+    """How such text must begin."""
+    endings: tuple[str, ...] = ()
+    """Texts that can end a response as a marker does, but that also begin a header."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> Self:
-        """Learns a tokenizer's dialect from how its chat template writes a few probes."""
-        markers = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {None}
+        """Learns a tokenizer's or a processor's dialect from how its chat template writes a few probes."""
+        inner = getattr(tokenizer, "tokenizer", tokenizer)
+        markers = {inner.bos_token, inner.eos_token, inner.pad_token} - {None}
         if not tokenizer.chat_template:
             return cls({}, tuple(markers))
-
-        def gaps(*roles: str) -> list[str]:
-            probes = [{"role": role, "content": "\0"} for role in roles]
-            return tokenizer.apply_chat_template(probes, tokenize=False).split("\0")
-
-        def header(gap: str) -> str:
-            """A header in plain words counts only at the start of a line."""
-            text = trim(gap, markers)
-            return f"\n{text}" if text[:1].isalnum() and f"\n{text}" in gap else text
-
-        probed = gaps("user", "assistant", "user", "assistant")
-        if len(probed) != 5:  # The template drops or repeats turns.
+        writer = Writer(tokenizer, for_policy=True)
+        gaps: dict[str, str] = {}  # The role that follows each text which the template puts between two messages.
+        for roles, thinking in product(_PROBES, ({}, {"enable_thinking": False})):
+            found = writer.as_given([{"role": role, "content": SLOT} for role in roles], **thinking).split(SLOT)
+            if len(found) == len(roles) + 1:
+                for gap, role in zip(found, (*roles, "assistant"), strict=True):
+                    gaps.setdefault(_OPEN_REASONING.sub("", gap), role)
+        if len(gaps) < 2:
             return cls({}, tuple(markers))
-        opening, to_assistant, to_user, _, closing = probed
-        added = {str(token) for token in tokenizer.added_tokens_decoder.values()}
-        markers |= {token for token in tokenizer.tokenize(closing) if token in added and token.strip()}
-        if tokenizer.bos_token and tokenizer.bos_token in to_assistant:  # It opens every turn, as part of its header.
-            markers.discard(tokenizer.bos_token)
-        headers = {header(to_user): "user", header(to_assistant): "assistant"}
-        try:
-            system = header(gaps("system", "user")[0])
-        except TemplateError:
-            system = ""
-        headers = {text: role for text, role in ({system: "system"} | headers).items() if text}
-        unasked = cls(headers, tuple(markers)).split(opening)
-        return cls(headers, tuple(markers), unasked[0].content if len(unasked) > 1 else None)
 
-    def split(self, text: str) -> list[Message]:
-        """The turns of `text`, or none unless it opens with one of this dialect's headers."""
-        if not self.headers:
-            return []
-        pattern = "|".join(map(re.escape, sorted(self.headers, key=len, reverse=True)))
+        opening, to_answer, *_ = gaps
+        exchange = [{"role": role, "content": SLOT} for role in ("user", "assistant")]
+        closing = writer.as_given(exchange, add_generation_prompt=False).rpartition(SLOT)[2]
+        added = {str(token) for token in inner.added_tokens_decoder.values() if str(token).strip()}
+        ends = [token for token in inner.tokenize(closing) if token in added]
+        markers |= {*ends[:1], *(token for token in ends if token not in to_answer)}
+        if inner.bos_token and inner.bos_token in to_answer:  # It opens every turn, as part of its header.
+            markers.discard(inner.bos_token)
+        endings = markers & {gap.strip() for gap in gaps if gap != opening}  # GLM's turns end with the next header.
+        markers -= endings
+
+        headers: dict[str, str] = {}
+        for gap, role in gaps.items():
+            text = trim(gap, markers)  # A header in plain words counts only at the start of a line.
+            headers.setdefault(f"\n{text}" if text[:1].isalnum() and f"\n{text}" in f"\n{gap}" else text, role)
+        first_role = headers.pop("", None)
+        # A list of tools or another date makes the opening differ from the probes', after its first few characters.
+        start = "" if first_role else trim(opening, markers)[:5]
+        return cls(headers, tuple(markers), first_role=first_role or "system", start=start, endings=tuple(endings))
+
+    @cached_property
+    def openers(self) -> list[str]:
+        """The headers of the assistant's turns."""
+        return [header for header, role in self.headers.items() if role == "assistant"]
+
+    def turns(self, text: str) -> tuple[str, list[Message]]:
+        """What stands before the first header, and the turns after it."""
+        pattern = "|".join(map(re.escape, sorted(self.headers, key=len, reverse=True))) or "(?!)"
         before, *parts = re.split(f"({pattern})", "\n\n" + trim(text, self.markers))
-        if before.strip():
-            return []
         turns = zip(parts[::2], parts[1::2], strict=True)
         messages = [Message(self.headers[header], trim(content, self.markers)) for header, content in turns]
+        return trim(before, self.markers), messages
+
+    def last_response_start(self, text: str) -> int:
+        """The place after the last header of the assistant's."""
+        return max(text.rindex(header) + len(header) for header in self.openers if header in text)
+
+    def split(self, text: str) -> list[Message]:
+        """The turns of `text`, or none unless it opens as this dialect does."""
+        before, messages = self.turns(text)
+        if before:
+            if not (self.first_role and before.startswith(self.start)):
+                return []
+            messages.insert(0, Message(self.first_role, before))
         if messages and messages[0].role == "system":
             content = re.sub(f"^{self.preamble}", "", messages[0].content).strip()
             messages[:1] = [Message("system", content)] if content else []
         return messages
 
 
-def _tagged(header: str, *markers: str, assistant: str = "assistant", preamble: str = "") -> Dialect:
-    roles = {"system": "system", "user": "user", assistant: "assistant"}
+def _tagged(header: str, *markers: str, preamble: str = "", **names: str) -> Dialect:
+    roles = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"} | names
     return Dialect({header.format(name): role for name, role in roles.items()}, markers, preamble=preamble)
 
 
@@ -84,12 +121,19 @@ KNOWN = (
     _tagged("<|im_start|>{}", "<|im_end|>", "<|endoftext|>"),
     _tagged(
         "<|start_header_id|>{}<|end_header_id|>",
-        *("<|begin_of_text|>", "<|eot_id|>", "<|end_of_text|>", "<|finetune_right_pad_id|>"),
+        *("<|begin_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|finetune_right_pad_id|>"),
         preamble=r"Cutting Knowledge Date: .*\nToday Date: .*",
+        ipython="tool",
     ),
-    _tagged("<start_of_turn>{}", "<bos>", "<end_of_turn>", "<eos>", "<pad>", assistant="model"),
+    _tagged("<start_of_turn>{}", "<bos>", "<end_of_turn>", "<eos>", "<pad>", model="assistant"),
     _tagged("<|{}|>", "<s>", "<|end|>", "</s>", "<|endoftext|>"),
     Dialect({"[INST]": "user", "[/INST]": "assistant"}, ("<s>", "</s>", "<unk>")),
+    # Nemotron's. HelpSteer2 leaves out the first header, and a response may end with the start of the next.
+    Dialect(
+        {"<extra_id_0>System": "system", "<extra_id_1>User": "user", "<extra_id_1>Assistant": "assistant"},
+        endings=("<extra_id_1>",),
+        first_role="user",
+    ),
     Dialect({"\n\nHuman:": "user", "\n\nAssistant:": "assistant"}),
     Dialect({"\nSystem:": "system", "\nUser:": "user", "\nHuman:": "user", "\nAssistant:": "assistant"}),
 )
@@ -113,20 +157,35 @@ def trim(text: str, markers: Iterable[str]) -> str:
     return text[start:end]
 
 
-def parse_transcript(text: str, dialects: Sequence[Dialect] = KNOWN) -> list[Message]:
-    """The turns of a conversation in any of the dialects, or none if `text` is ordinary text."""
+def without_ending(response: str, markers: Iterable[str]) -> str:
+    """Drops the end and pad tokens after a response. White space before them is the policy's, and stays."""
+    markers, end = tuple(markers), len(response)
+    for _ in range(MAX_PADDING + 1):
+        stop = end - min(STRAY_SPACE, end - len(response[:end].rstrip()))
+        marker = next((marker for marker in markers if response.endswith(marker, 0, stop)), None)
+        if not marker:
+            return response[:end]
+        end = stop - len(marker)
+    return response
+
+
+def find_dialect(text: str, dialects: Sequence[Dialect] = KNOWN) -> tuple[Dialect | None, list[Message]]:
+    """The first dialect in which `text` is a conversation, and its turns. Ordinary text has neither."""
     for dialect in dialects:
-        messages = dialect.split(text)
+        messages = dialect.split(text) if any(map(text.__contains__, dialect.openers)) else []
         if any(message.role == "assistant" for message in messages[1:]):
-            return messages[1:] if messages[0] == ("system", dialect.default_system) else messages
-    return []
+            return dialect, messages
+    return None, []
 
 
-def make_sample(prompt: Any, response: str, dialects: Sequence[Dialect] = KNOWN) -> Sample:
-    """A sample from a response and its prompt: plain text, a transcript, or a list of messages."""
-    if not isinstance(prompt, str):
-        return Sample(tuple(read_messages(prompt)), response.strip())
-    messages = parse_transcript(prompt, dialects) or [Message("user", prompt.strip())]
-    if messages[-1].role == "assistant":  # The prompt opens the response's turn, and may hold its first words.
-        response = messages.pop().content + prompt[len(prompt.rstrip()) :] + response
-    return Sample(tuple(messages), response.strip())
+def take_opening(messages: list[Message], text: str) -> str:
+    """Removes a last turn of the assistant's from the turns of `text`, and returns it as the response's first words."""
+    if not messages or messages[-1].role != "assistant":
+        return ""
+    words = _EMPTY_REASONING.sub("", messages.pop().content)  # An empty block only switches reasoning off.
+    return words and words + text[len(text.rstrip()) :]
+
+
+def open_reasoning(prompt: str) -> str:
+    """The start of a reasoning block with which a template ends its prompt. It belongs to the response."""
+    return match[0] if (match := _OPEN_REASONING.search(prompt[-64:])) else ""

@@ -2,42 +2,70 @@
 
 import gzip
 import json
+import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from openrlhf_purm.data.messages import has_text
 from openrlhf_purm.data.tables import read_table
-from openrlhf_purm.errors import UserError, first_line, require
+from openrlhf_purm.errors import RowError, UserError, first_line, require
 
 MAX_LINE = 200_000_000
-_FORMATS = "JSON, JSON Lines, CSV or TSV (any may be gzipped), or Parquet"
-
-
-class RowError(UserError):
-    """An error that already says which row it is about."""
+_FORMATS = "JSON, JSON Lines, CSV or TSV (any may be gzipped), Parquet or Arrow"
 
 
 @dataclass(frozen=True)
 class Row:
+    """It notes which of its columns were read, so that the others can be reported."""
+
     where: str
     """The file and the line or row, for messages."""
     fields: dict[str, Any]
     """By column name, in lower case with underscores."""
+    used: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, where: str, record: Mapping[str, Any]) -> "Row":
+        fields = {_column_name(key): value for key, value in record.items()}
+        if len(fields) < len(record):
+            twins = [str(key) for key in record if [*map(_column_name, record)].count(_column_name(key)) > 1]
+            raise RowError(f"{where}: the columns `{'` and `'.join(twins)}` cannot be told apart. Rename one")
+        if isinstance(request := fields.get("input"), Mapping) and "messages" in request:  # OpenAI's fine-tuning files.
+            fields = {name: value for name, value in request.items() if name != "messages"} | fields
+            fields["input"] = request["messages"]
+        return cls(where, fields)
 
     def __getitem__(self, column: str) -> Any:
-        if (value := self.fields.get(_column_name(column))) is None:
+        if (value := self.get(column)) is None:
             found = ", ".join(name for name, value in self.fields.items() if value is not None)
             raise UserError(f"there is no `{column}`. The columns are: {found}")
         return value
 
+    def get(self, column: str) -> Any:
+        self.used.add(name := _column_name(column))
+        return self.fields.get(name)
+
     def has(self, *columns: str) -> bool:
         return all(self.fields.get(_column_name(column)) is not None for column in columns)
+
+    def names(self, column: str) -> bool:
+        """Whether it has the column, even if the cell is null."""
+        return _column_name(column) in self.fields
+
+    def leave_unread(self, column: str) -> None:
+        self.used.discard(_column_name(column))
+
+    @property
+    def unread(self) -> list[str]:
+        """The columns that hold text which nothing has read."""
+        return [name for name, value in self.fields.items() if name not in self.used and has_text(value)]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -47,12 +75,23 @@ class Row:
         except RowError:
             raise
         except UserError as error:
-            raise RowError(f"{self.where}: {error}") from None
+            raise RowError(f"{self.where}: {error}") from error
 
 
 @lru_cache(1024)
 def _column_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def split_sources(text: str) -> list[str]:
+    """Sources are separated by commas, but a path that exists may hold commas of its own."""
+    pieces, sources = text.split(","), []
+    while pieces:
+        ends = range(len(pieces), 1, -1)
+        end = next((end for end in ends if os.path.exists(",".join(pieces[:end]).strip())), 1)  # noqa: PTH110
+        sources.append(",".join(pieces[:end]).strip())
+        del pieces[:end]
+    return sources
 
 
 def read_rows(source: str, split: str = "train", column: str | None = None) -> Iterator[Row]:
@@ -67,9 +106,9 @@ def read_rows(source: str, split: str = "train", column: str | None = None) -> I
                 raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
             if any(value is not None for value in record.values()):
                 empty = False
-                yield Row(f"{source}, {place}", {_column_name(key): value for key, value in record.items()})
-    except UserError:
-        raise
+                yield Row.of(f"{source}, {place}", record)
+    except UserError as error:  # It names its place, even if another row made us read this far.
+        raise RowError(str(error)) from None
     except UnicodeDecodeError:
         raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
@@ -83,13 +122,18 @@ def _records(source: str, split: str, column: str | None) -> Iterator[tuple[str,
     name = path.name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
     if path.is_dir() or (not path.exists() and _is_hub_name(source, suffix)):
-        yield from _numbered(_data_set(source, split))
+        yield from _numbered(map(_without_filler, _data_set(source, split)))
     elif not path.exists():
         raise UserError(f"{source} does not exist")
     elif suffix == ".parquet":
         from pyarrow.parquet import ParquetFile
 
-        yield from _numbered(chain.from_iterable(b.to_pylist() for b in ParquetFile(path).iter_batches(1024)))
+        records = chain.from_iterable(batch.to_pylist() for batch in ParquetFile(path).iter_batches(1024))
+        yield from _numbered(map(_without_filler, records))
+    elif suffix == ".arrow":
+        from datasets import Dataset
+
+        yield from _numbered(map(_without_filler, Dataset.from_file(source)))
     elif suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ""):
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
             lines = _lines(source, file)
@@ -108,11 +152,20 @@ def _lines(source: str, file: IO[str]) -> Iterator[str]:
 
 
 def _is_hub_name(source: str, suffix: str) -> bool:
-    is_file = suffix in (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt")
+    is_file = suffix in (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
     return not is_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+([:@].+)?", source) is not None
 
 
-def _numbered(records: Any) -> Iterator[tuple[str, Any]]:
+def _without_filler(value: Any, in_list: bool = False) -> Any:
+    """Arrow gives each message, call and tool in a column every field that any of them has, as a null."""
+    if isinstance(value, list):
+        return [_without_filler(item, in_list=True) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_filler(item, in_list) for key, item in value.items() if item is not None or not in_list}
+
+
+def _numbered(records: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 

@@ -1,4 +1,4 @@
-"""Turns what a policy wrote, in its own template and special tokens, back into a sample."""
+"""Turns what a policy read and wrote, in its own template and special tokens, back into messages."""
 
 import re
 import unicodedata
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from openrlhf_purm.data.dialects import KNOWN, Dialect, make_sample, parse_transcript, trim
+from openrlhf_purm.data.dialects import KNOWN, Dialect, find_dialect, take_opening, trim, without_ending
+from openrlhf_purm.data.messages import Message
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import UserError
 
@@ -15,26 +16,49 @@ class QueryParser:
     """Reads the dialects of the given tokenizers, then the well-known ones."""
 
     def __init__(self, tokenizers: Sequence[Any] = (), input_template: str | None = None) -> None:
-        dialects = [*map(Dialect.of_tokenizer, tokenizers), *KNOWN]
-        self.markers = tuple({marker for dialect in dialects for marker in dialect.markers} | {"[PAD]"})
-        self.dialects = [replace(dialect, markers=self.markers) for dialect in dialects]
+        own = list(map(Dialect.of_tokenizer, tokenizers))
+        padding = {marker for dialect in own for marker in dialect.markers} | {"[PAD]"}
+        self.markers = tuple(padding.union(*(dialect.markers for dialect in KNOWN)))
+        self.endings = tuple(ending for dialect in (*own, *KNOWN) for ending in dialect.endings)
+        self.own = len(own)
+        self.dialects = [replace(dialect, markers=self.markers) for dialect in (*own, *KNOWN)]
         self.before, _, self.after = (input_template or "{}").format("\0").partition("\0")
 
-    def from_parts(self, prompt: str, response: str) -> Sample:
+    def read_prompt(self, prompt: str) -> tuple[list[Message], str]:
+        """Its messages, and the first words of the response if it ends with some."""
         prompt = prompt.removeprefix(self.before).removesuffix(self.after)
-        if not parse_transcript(prompt, self.dialects):
-            prompt = trim(prompt, self.markers)
-        # Only the end is trimmed: a marker with text after it is part of the response.
-        return make_sample(prompt, trim("." + response, self.markers)[1:], self.dialects)
+        messages = find_dialect(prompt, self.dialects)[1] or [Message("user", trim(prompt, self.markers))]
+        return messages, take_opening(messages, prompt)
+
+    def read_feedback(self, text: str) -> tuple[list[Message], str]:
+        """The same for what an agent's environment said between two of the policy's turns.
+
+        Text that is not written as turns is a tool's result.
+        """
+        readings = [
+            (before, messages)
+            for number, (before, messages) in enumerate(dialect.turns(text) for dialect in self.dialects)
+            if messages and (number < self.own or messages[-1].role == "assistant")
+        ]
+        before, messages = min(readings, key=lambda one: bool(one[0]), default=(trim(text, self.markers), []))
+        opening = take_opening(messages, text)
+        return [Message("tool", before)] * bool(before) + messages, opening
+
+    def from_parts(self, prompt: str, response: str) -> Sample:
+        messages, opening = self.read_prompt(prompt)
+        return Sample(messages, opening + without_ending(response, self.markers + self.endings))
 
     def from_query(self, query: str, prompt: str | None) -> Sample:
         """A sample from OpenRLHF's query: the decoded prompt, perhaps cut from the left, then the response."""
         if prompt is not None:
             return self.from_parts(prompt, self._after_prompt(query, prompt))
-        messages = parse_transcript(query, self.dialects)
-        if sum(message.role == "assistant" for message in messages) > 1 or (messages and messages[-1].role == "user"):
+        dialect, messages = find_dialect(query, self.dialects)
+        if not dialect:
+            return self.from_parts("", query)
+        if sum(message.role == "assistant" for message in messages) > 1 or messages[-1].role != "assistant":
             raise UserError("the query has several turns, so `prompts` must say where its response starts")
-        return Sample.from_messages(messages) if messages else self.from_parts("", query)
+        start = dialect.last_response_start(query)
+        return self.from_parts(query[:start], query[start:])
 
     def _after_prompt(self, query: str, prompt: str) -> str:
         if query.startswith(prompt):

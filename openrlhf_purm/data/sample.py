@@ -1,47 +1,76 @@
 """What a reward model scores, and what it learns from."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from textwrap import shorten
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from openrlhf_purm.errors import UserError
+from openrlhf_purm.data.messages import Message, read_messages, read_tools, to_json
+from openrlhf_purm.errors import UserError, require
 
 MAX_CHARACTERS = 2_000_000
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+STRAY_SPACE = 3
+"""Up to this much white space at either end of a message comes from how it was saved or decoded, and is dropped.
+More is indentation or padding, which the model must see."""
 
 
-class Message(NamedTuple):
-    role: str
-    content: str
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Sample:
-    """One response to the messages before it."""
+    """One response to the messages before it. An agent's response is several turns, with its tools' results."""
 
     prompt: tuple[Message, ...]
-    response: str
+    turns: tuple[Message, ...]
+    """The response. It ends with a message of the assistant's."""
+    tools_json: str
 
-    def __post_init__(self) -> None:
-        texts = [self.response, *(message.content for message in self.prompt)]
-        if (size := sum(map(len, texts))) > MAX_CHARACTERS:
-            raise UserError(f"a sample has {size:,} characters, and the limit is {MAX_CHARACTERS:,}")
-        try:
-            "".join(texts).encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"the text holds half of a character ({error.object[error.start]!r})") from None
+    def __init__(self, prompt: Sequence[Any], response: Any, tools: Any = None, finished: bool = True) -> None:
+        """`response` is text or messages. `finished` is false if a limit on tokens cut it off."""
+        turns = [Message("assistant", response)] if isinstance(response, str) else read_messages(response)
+        require(turns and turns[-1].role == "assistant", "the last message must be the assistant's response")
+        if not finished:
+            turns[-1] = turns[-1]._replace(finished=False)
+        tools = tools and read_tools(tools)
+        object.__setattr__(self, "prompt", tuple(map(_tidy, read_messages(prompt))))
+        object.__setattr__(self, "turns", tuple(map(_tidy, turns)))
+        object.__setattr__(self, "tools_json", to_json(tools) if tools else "")
+        _check([self.tools_json, *(text for m in self.messages for text in (m.content, m.reasoning, m.other_fields))])
 
     @classmethod
-    def from_messages(cls, messages: Sequence[Message]) -> Self:
-        if not messages or messages[-1].role != "assistant":
-            raise UserError("the last message must be the assistant's response")
-        return cls(tuple(messages[:-1]), messages[-1].content)
+    def from_messages(cls, messages: Any, tools: Any = None, finished: bool = True) -> Self:
+        """The response is the last message, with any tool calls and results that lead up to it."""
+        messages = read_messages(messages)
+        roles, start = [message.role for message in messages], max(0, len(messages) - 1)
+        while start and (roles[start - 1] == "tool" or roles[start - 1 : start + 1] == ["assistant", "tool"]):
+            start -= 1
+        return cls(messages[:start], messages[start:], tools, finished)
 
     @property
-    def plain_prompt(self) -> str | list[dict[str, str]]:
-        """For JSON: text if the prompt is one message, and otherwise its messages."""
-        return self.prompt[0].content if len(self.prompt) == 1 else [message._asdict() for message in self.prompt]
+    def messages(self) -> tuple[Message, ...]:
+        return self.prompt + self.turns
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The definitions of the tools that the assistant could call."""
+        return json.loads(self.tools_json or "[]")
+
+    @property
+    def response(self) -> str:
+        """The text of the assistant's turns. Their reasoning and tool calls are in `turns`."""
+        return "\n\n".join(turn.content for turn in self.turns if turn.role == "assistant" and turn.content)
+
+    @property
+    def finished(self) -> bool:
+        return self.turns[-1].finished
+
+    @property
+    def empty(self) -> bool:
+        return not any(turn.content.strip() or turn.reasoning or turn.tool_calls for turn in self.turns)
+
+    @property
+    def context(self) -> tuple[tuple[Message, ...], str]:
+        """All that the policy was given. Samples that share it answer the same question."""
+        return self.prompt, self.tools_json
 
     def __str__(self) -> str:
         prompt = self.prompt[-1].content if self.prompt else ""
@@ -60,19 +89,27 @@ class Pair:
     """The probability that the chosen response is the better."""
     augmented: bool = False
     """A method made it up, so it is trained on and nothing else."""
+    question: str | None = None
+    """In a benchmark, pairs that share this count as one question, which is right only if all of them are."""
 
 
-def read_messages(value: Any) -> list[Message]:
-    """Messages from a list of `role` and `content`, or of ShareGPT's `from` and `value`."""
-    messages = []
-    for item in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(item, Message):
-            item = item._asdict()
-        fields = item if isinstance(item, Mapping) else {}
-        role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-        if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
-            content = "".join(str(part["text"]) for part in content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise UserError(f"expected text, or messages with a `role` and text `content`, but found {item!r:.80}")
-        messages.append(Message(_ROLES.get(role.lower(), role.lower()), content.strip()))
-    return messages
+def _tidy(message: Message) -> Message:
+    content, reasoning = _without_stray_space(message.content), _without_stray_space(message.reasoning)
+    return Message(message.role, content, reasoning, message.finished, message.other_fields)
+
+
+def _without_stray_space(text: str) -> str:
+    if len(text) - len(shorter := text.rstrip()) <= STRAY_SPACE:
+        text = shorter
+    if len(text) - len(shorter := text.lstrip()) <= STRAY_SPACE:
+        text = shorter
+    return text
+
+
+def _check(texts: list[str]) -> None:
+    if (size := sum(map(len, texts))) > MAX_CHARACTERS:
+        raise UserError(f"a sample has {size:,} characters, and the limit is {MAX_CHARACTERS:,}")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text holds half of a character ({error.object[error.start]!r})") from None

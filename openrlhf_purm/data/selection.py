@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from openrlhf_purm.data.config import DataConfig
+from openrlhf_purm.data.files import split_sources
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.sample import Pair
 from openrlhf_purm.data.tally import Tally
@@ -22,12 +23,14 @@ def prompt_group(pair: Pair) -> int:
 
 
 def training_pairs(config: DataConfig, seed: int, tally: Tally | None = None) -> Iterator[Pair]:
-    sources = [source.strip() for source in config.dataset.split(",")]
+    sources = split_sources(config.dataset)
     rng = random.Random(seed)
     if config.dataset_probs is None:
         pairs: Iterator[Pair] = chain.from_iterable(_read(source, config, tally) for source in sources)
     else:
-        pairs = _mix(sources, _weights(config.dataset_probs, len(sources)), config, rng, tally)
+        pairs = _mix(
+            sources, mixing_weights(config.dataset_probs, len(sources), "--data.dataset_probs"), config, rng, tally
+        )
     if config.sample:
         pairs = iter(heapq.nsmallest(config.sample, pairs, key=lambda _: rng.random()))
     for pair in pairs:
@@ -39,14 +42,14 @@ def _read(source: str, config: DataConfig, tally: Tally | None = None) -> Iterat
     return (pair for pair in pairs if config.half in (None, ("proxy", "gold")[prompt_group(pair) % 2]))
 
 
-def _weights(text: str, count: int) -> list[float]:
-    message = f"--data.dataset_probs needs a positive number for each of the {count} data sets, not {text!r}"
+def mixing_weights(text: str, count: int, flag: str) -> list[float]:
+    message = f"{flag} needs a positive number for each of the {count} data sets, not {text!r}"
     try:
         weights = [float(weight) for weight in text.split(",")]
     except ValueError:
         raise UserError(message) from None
     require(len(weights) == count and all(0 < weight < float("inf") for weight in weights), message)
-    return weights
+    return [weight / sum(weights) for weight in weights]
 
 
 def _mix(

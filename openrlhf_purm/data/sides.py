@@ -1,12 +1,14 @@
 """From the cells of a row to samples: where the prompt is, and where the response starts."""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from openrlhf_purm.data.dialects import KNOWN, make_sample, parse_transcript, trim
+from openrlhf_purm.data.dialects import find_dialect, take_opening, without_ending
 from openrlhf_purm.data.files import Row
-from openrlhf_purm.data.sample import Message, Sample, read_messages
+from openrlhf_purm.data.messages import Message, has_text, is_finished, read_messages
+from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import require
 
 PROMPT_COLUMNS = (
@@ -21,69 +23,140 @@ PROMPT_COLUMNS = (
     "problem",
     "context",
 )
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 
 
-def prompt_of(row: Row, key: str | None = None) -> Any:
-    """The row's prompt, as text or messages, or None if it has no column of its own."""
-    column = next(filter(row.has, PROMPT_COLUMNS), None) if key is None else key
-    if not column:
+def make_sample(prompt: Any, response: Any, tools: Any = None, finished: bool = True) -> Sample:
+    """The prompt is plain text, a transcript or messages. The response is text or messages."""
+    if not isinstance(prompt, str):
+        return Sample(prompt, response, tools, finished)
+    dialect, messages = find_dialect(prompt)
+    opening = take_opening(messages, prompt)
+    if dialect and isinstance(response, str):
+        response = opening + without_ending(response, dialect.markers + dialect.endings)
+    elif opening:
+        messages.append(Message("assistant", opening))
+    return Sample(messages or [Message("user", prompt)], response, tools, finished)
+
+
+def prompt_column(row: Row, key: str | None = None, besides: Collection[str] = ()) -> str | None:
+    """The column that holds the row's prompt. A `key` of '' means that there is none."""
+    if key is not None:
+        return key or None
+    return next((column for column in PROMPT_COLUMNS if row.has(column) and column not in besides), None)
+
+
+def prompt_in(row: Row, column: str | None) -> Any:
+    """The prompt as text or messages. Alpaca's `instruction` and `input` make one prompt, whichever is named."""
+    if column is None:
         return None
-    prompt = _as_text(row[column])
-    if not key and column == "instruction" and row.fields.get("input"):
-        prompt = f"{prompt}\n\n{row['input']}"
-    if isinstance(prompt, str) and "\n<extra_id_1>Assistant\n" in prompt:  # HelpSteer2's earlier turns.
-        parts = ["User", *re.split(r"\n<extra_id_1>(User|Assistant)\n", prompt)]
-        prompt = [Message(*turn) for turn in zip(parts[::2], parts[1::2], strict=True)]
+    prompt = as_text(row[column])
+    if column.lower() in ("instruction", "input") and isinstance(prompt, str) and row.has("instruction", "input"):
+        halves = as_text(row["instruction"]), as_text(row["input"])
+        require(all(isinstance(half, str) for half in halves), "`instruction` and `input` must both be text")
+        return "\n\n".join(filter(has_text, halves))
     return prompt
 
 
-def sides_of(row: Row, prompt_key: str | None, first: Any, second: Any) -> tuple[Sample, Sample]:
-    """Two of the row's responses, each after its prompt."""
-    prompt = prompt_of(row, prompt_key)
-    if prompt is None and prompt_key is None and isinstance(first, str) and not parse_transcript(first):
-        texts = [
-            name
-            for name, cell in row.fields.items()
-            if isinstance(cell, str) and " " in cell and cell not in (first, second)
+def with_context(row: Row, prompt: Sequence[Message]) -> list[Message]:
+    """Puts the row's system prompt and LLaMA-Factory's `history` before the prompt, unless they are in it already."""
+    messages = list(prompt)
+    history = row.fields.get("history")
+    if isinstance(history, list) and all(isinstance(turns, list) and len(turns) == 2 for turns in history):
+        earlier = [
+            {"role": r, "content": c} for two in row["history"] for r, c in zip(("user", "assistant"), two, strict=True)
         ]
-        require(
-            not set(texts) - {"system"},
-            f"the prompt may be in `{'` or `'.join(texts)}`. "
-            "Name its column with --data.prompt_key, or give that flag '' for none",
-        )
-    one, other = two_sides(prompt, first, second)
-    return with_system(row, one), with_system(row, other)
+        start = int(bool(messages) and messages[0].role == "system")
+        messages[start:start] = read_messages(earlier)
+    for column in reversed(_SYSTEM_COLUMNS):
+        if has_text(system := row.get(column)):
+            (message,) = read_messages({"role": "system", "content": system})
+            if not any(m.role == "system" and message.content.strip() in m.content for m in messages):
+                messages.insert(0, message)
+    return messages
 
 
-def with_system(row: Row, sample: Sample) -> Sample:
-    if not row.fields.get("system") or any(message.role == "system" for message in sample.prompt):
-        return sample
-    return Sample((Message("system", str(row["system"]).strip()), *sample.prompt), sample.response)
+def read_sides(row: Row, column: str | None, cells: Mapping[str, Any] | Sequence[Any]) -> list[Sample]:
+    """Responses to the prompt in `column`. They may hold the prompt themselves.
+
+    `cells` is a list, or is keyed by the responses' columns. Each may then have a column such as `chosen_finished`.
+    """
+    prompt = prompt_in(row, column)
+    names = list(cells) if isinstance(cells, Mapping) else [""] * len(cells)
+    samples = split_sides(prompt, *(cells.values() if isinstance(cells, Mapping) else cells))
+    if column and not all(_repeats(prompt, sample.prompt) for sample in samples):
+        row.leave_unread(column)
+    completed = []
+    for name, sample in zip(names, samples, strict=True):
+        prefix = f"{name}_" if len(samples) > 1 else ""
+        finished = is_finished(row.get(f"{prefix}finished"), row.get(f"{prefix}finish_reason"))
+        tools = row.get("tools") or row.get("functions")
+        completed.append(Sample(with_context(row, sample.prompt), sample.turns, tools, finished))
+    return completed
 
 
-def two_sides(prompt: Any, first: Any, second: Any) -> tuple[Sample, Sample]:
-    """Two responses to one prompt, which they may hold themselves."""
-    if isinstance(first, str) and isinstance(second, str):
-        shared = commonprefix([first, second])
-        if dialect := next((dialect for dialect in KNOWN if parse_transcript(shared, [dialect])), None):
-            # The response starts at the last shared assistant turn: whatever follows is its text.
-            opener = next(header for header, role in dialect.headers.items() if role == "assistant")
-            prompt = shared[: shared.rindex(opener) + len(opener)]
-            first, second = (trim(side[len(prompt) :], dialect.markers) for side in (first, second))
-        elif prompt is None:
-            prompt = shared[: len(shared) - len(re.split(r"\s", shared)[-1])]
-            first, second = first[len(prompt) :], second[len(prompt) :]
-    return one_side(prompt, first), one_side(prompt, second)
+def split_sides(prompt: Any, *sides: Any) -> list[Sample]:
+    """Each side after its prompt. With no `prompt`, that is what the sides share at their start."""
+    sides = tuple(map(as_text, sides))
+    if all(isinstance(side, str) for side in sides):
+        return _from_texts(prompt, sides)
+    turns = [[Message("assistant", side)] if isinstance(side, str) else read_messages(side) for side in sides]
+    require(all(turns), "a response is an empty list of messages")
+    whole = [messages for messages in turns if messages[0].role not in ("assistant", "tool")]
+    given = [] if prompt is None else list(make_sample(prompt, [Message("assistant", "")]).prompt)
+    samples = []
+    for messages in turns:
+        if messages not in whole:  # ms-swift gives one side whole, and of the other only its response.
+            own = Sample.from_messages(whole[0]).prompt if whole and not given else given
+            samples.append(Sample(_without_answer(own, turns), messages))
+        elif isinstance(prompt, list) and not _repeats(prompt[-1:], messages):
+            samples.append(Sample.from_messages(given + messages))
+        else:  # A prompt column only repeats what the conversation says, but may add a system message.
+            system = [m for m in given[:1] if m.role == "system" != messages[0].role]
+            samples.append(Sample.from_messages(system + messages))
+    return samples
 
 
-def one_side(prompt: Any, side: Any) -> Sample:
-    if isinstance(side := _as_text(side), str):
-        return make_sample("" if prompt is None else prompt, side)
-    sample = Sample.from_messages(read_messages(side))
-    if prompt is None or (sample.prompt and sample.prompt[0].role != "assistant"):
-        return sample  # The side is a whole conversation, so a prompt column only repeats it.
-    return Sample(make_sample(prompt, "").prompt + sample.prompt, sample.response)
+def are_plain_texts(*sides: Any) -> bool:
+    """Messages and transcripts show where their prompt ends, and plain texts do not."""
+    return all(isinstance(side, str) for side in sides) and not find_dialect(commonprefix(sides))[0]
 
 
-def _as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) and value == value else value
+def as_text(value: Any) -> Any:
+    """JSON and Parquet may give a short text such as 4 or true another type."""
+    return str(value) if isinstance(value, int | float) and value == value else value
+
+
+def _from_texts(prompt: Any, sides: Sequence[str]) -> list[Sample]:
+    shared = commonprefix(sides)
+    dialect, turns = find_dialect(shared) if len(sides) > 1 else (None, [])
+    if dialect and (prompt is None or _repeats(prompt, turns)):
+        # The response starts at the last shared turn of the assistant's: whatever follows is its text.
+        start = dialect.last_response_start(shared)
+    elif prompt is None and len(sides) > 1:
+        start = len(shared) - len(re.split(r"\s", shared)[-1])
+    else:
+        return [
+            make_sample(prompt or "", side) if isinstance(prompt, str | None) else _after(prompt, side, sides)
+            for side in sides
+        ]
+    return [make_sample(shared[:start], side[start:]) for side in sides]
+
+
+def _after(prompt: Any, side: str, sides: Sequence[str]) -> Sample:
+    return Sample(_without_answer(read_messages(prompt), [[Message("assistant", text)] for text in sides]), side)
+
+
+def _without_answer(prompt: Sequence[Message], sides: list[list[Message]]) -> Sequence[Message]:
+    """A column of messages may end with the chosen answer, which must not be in the other side's prompt."""
+    answers = {side[-1].content.strip() for side in sides} if len(sides) > 1 else set()
+    return (
+        prompt[:-1] if prompt and prompt[-1].role == "assistant" and prompt[-1].content.strip() in answers else prompt
+    )
+
+
+def _repeats(prompt: Any, messages: Sequence[Message]) -> bool:
+    """Whether `messages` say all that the user and the system say in `prompt`."""
+    turns = (find_dialect(prompt)[1] or [Message("user", prompt)]) if isinstance(prompt, str) else read_messages(prompt)
+    said = {message.content.strip() for message in messages} | {""}
+    return all(turn.content.strip() in said for turn in turns if turn.role != "assistant")

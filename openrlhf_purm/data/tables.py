@@ -2,15 +2,15 @@
 
 import ast
 import csv
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice, product
+from itertools import chain, islice
 from typing import Any
 
+from openrlhf_purm.data.messages import parsed
 from openrlhf_purm.data.sample import MAX_CHARACTERS
-from openrlhf_purm.errors import UserError
+from openrlhf_purm.errors import UserError, require
 
 _SEPARATORS = ",;\t|"
 _COLUMN = re.compile(
@@ -18,6 +18,9 @@ _COLUMN = re.compile(
     r"\w*( \w+)?",
     re.IGNORECASE,
 )
+_LONE_COLUMNS = ("prompt", "question", "instruction", "input", "query", "problem")
+_QUOTING = "Put a cell that starts with a quote in quotes and double those inside it, or save the file as JSON Lines"
+_MESSAGE_FIELD = "(role|content|from|value|tool_calls|reasoning_content)"
 
 
 def read_table(source: str, lines: Iterator[str], column: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -25,50 +28,88 @@ def read_table(source: str, lines: Iterator[str], column: str | None) -> Iterato
     opening = list(islice(lines, 20))
     if not opening:
         return
-    # The header is the line, and its separator the one, that gives `column`, more familiar names, or more names.
-    start, separator = max(
-        product(range(len(opening)), _SEPARATORS), key=lambda way: _likeness(opening[way[0]], way[1], column)
-    )
-    spaced = separator + " " in opening[start]
-    reader = csv.reader(chain(opening[start:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
-    line = start + 1
-    try:
-        header = [name.strip() for name in next(reader)]
-        names = [name.lower() for name in header if name]
-        if repeated := {name for name in names if names.count(name) > 1}:
-            raise UserError(f"{source}, line {line}: the column `{repeated.pop()}` appears twice")
-        width = max(place for place, name in enumerate(["", *header]) if name or not place)
-        line = start + reader.line_num + 1
-        for cells in reader:
-            if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-                if len(cells) < width or any(map(str.strip, cells[width:])):
-                    raise UserError(
-                        f"{source}, line {line}: the row has {len(cells)} cells, and the header has {width}"
-                    )
+    start, separator = _find_header(opening, "\t" if ".tsv" in source.lower() else ",", column)
+    records = _records(source, chain(opening[start:], lines), start + 1, separator, separator + " " in opening[start])
+    line, cells = next(records)
+    header = [name.strip() for name in cells]
+    names = [name.lower() for name in header if name]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise UserError(f"{source}, line {line}: the column `{repeated.pop()}` appears twice")
+    width = max(place for place, name in enumerate(["", *header]) if name or not place)
+    for line, cells in records:
+        if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
+            if len(cells) < width or any(map(str.strip, cells[width:])):
+                raise UserError(f"{source}, line {line}: the row has {len(cells)} cells, and the header has {width}")
+            try:
                 yield f"line {line}", {name: _value(cell) for name, cell in zip(header, cells, strict=False) if name}
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{source}, line {line}: broken CSV ({error})") from None
+            except csv.Error as error:
+                raise UserError(f"{source}, line {line}: {error}") from None
 
 
-def _likeness(line: str, separator: str, column: str | None) -> tuple[bool, int, int]:
-    cells = [cell.strip().strip('"') for cell in line.split(separator)]
+def _find_header(opening: list[str], usual: str, column: str | None) -> tuple[int, str]:
+    """The line and the separator that give `column`, familiar names, or the most names. The first such line wins."""
+    ways = []
+    for separator in dict.fromkeys(usual + _SEPARATORS):
+        reader, start = csv.reader(opening, delimiter=separator), 0
+        with suppress(csv.Error):
+            for cells in reader:  # A line inside a quoted cell is no header, whatever it says.
+                ways.append((_likeness([cell.strip().strip('"') for cell in cells], column), -start, separator))
+                start = reader.line_num
+    _, start, separator = max(ways, key=lambda way: way[:2], default=((), 0, usual))
+    return -start, separator
+
+
+def _likeness(cells: list[str], column: str | None) -> tuple[bool, int, int]:
     wanted = column is not None and column.lower() in map(str.lower, cells)
     if sum(map(bool, cells)) < 2 and "messages" not in cells:
-        return wanted, 0, sum(map(bool, cells))
+        return wanted, int(any(cell.lower() in _LONE_COLUMNS for cell in cells)), sum(map(bool, cells))
     familiar = sum(bool(_COLUMN.fullmatch(cell)) for cell in cells)
-    return wanted, familiar, sum(bool(re.fullmatch(r"[\w.-]+", cell)) for cell in cells)
+    return wanted, min(2, familiar), sum(bool(re.fullmatch(r"[\w.-]+", cell)) for cell in cells)
+
+
+def _records(
+    source: str, lines: Iterator[str], line: int, separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells. A spreadsheet quotes the cells of a TSV file, and a script seldom does."""
+    taken: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for text in lines:
+            taken.append(text)
+            yield text
+
+    reader, width = csv.reader(noted(), delimiter=separator, skipinitialspace=spaced, strict=True), 0
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if separator != "\t" or len(taken) > 1:
+                raise UserError(f"{source}, line {line}: broken CSV ({error}). {_QUOTING}") from None
+            cells = taken[0].rstrip("\r\n").split("\t")
+        width = width or len(cells)
+        if separator == "\t" and len(taken) > 1 and width > 1:
+            require(
+                not all(text.count("\t") == width - 1 and text[0] != "\t" for text in taken),
+                f"{source}, line {line}: a quote opens here and closes on line {line + len(taken) - 1}, "
+                f"so these lines could be one row or {len(taken)}. {_QUOTING}",
+            )
+        yield line, cells
+        line += len(taken)
+        taken.clear()
 
 
 def _value(cell: str) -> Any:
     """A cell is text, unless it holds messages: as JSON, or as pandas writes them."""
-    if not re.match(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", cell):
+    if not re.match(rf"""\s*\[?\s*\{{\s*["']{_MESSAGE_FIELD}["']\s*:""", cell):
         return cell
-    with suppress(ValueError):
-        return json.loads(cell)
-    with suppress(ValueError, SyntaxError):
-        # An array is written with no commas between its messages.
-        return ast.literal_eval(re.sub(r"\}\s+(?=\{'(role|content|from|value)': )", "}, ", cell.strip()))
-    if cell.lstrip().startswith("["):
+    if (value := parsed(cell)) is cell:
+        with suppress(ValueError, SyntaxError):
+            # An array is written with no commas between its messages.
+            value = ast.literal_eval(re.sub(rf"\}}\s+(?=\{{'{_MESSAGE_FIELD}': )", "}, ", cell.strip()))
+    if value is cell and cell.lstrip().startswith("["):
         raise csv.Error("a cell starts like a list of messages, and is not one")
-    return cell
+    # An answer can be JSON too, such as {"value": 4}.
+    items = value if isinstance(value, list) else [value]
+    return value if all(isinstance(item, dict) and {"role", "from"} & {*item} for item in items) else cell

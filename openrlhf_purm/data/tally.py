@@ -10,6 +10,8 @@ class Tally:
     layouts: list[str] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     """By reason."""
+    unread: Counter[str] = field(default_factory=Counter)
+    """For each column, the rows in which it held text that was not read."""
     augmented: int = 0
     prompt_cut: int = 0
     response_cut: int = 0
@@ -17,9 +19,17 @@ class Tally:
     @property
     def reading(self) -> str:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items()) or "nothing"
-        return f"read {' and '.join(self.layouts)}; dropped {dropped}"
+        unread = ", ".join(f"`{column}` ({count:,} rows)" for column, count in self.unread.items())
+        return f"read {' and '.join(self.layouts)}; dropped {dropped}" + (unread and f"; did not read {unread}")
+
+    @property
+    def cuts(self) -> str:
+        return f"cut the prompt of {self.prompt_cut:,} and a response of {self.response_cut:,}"
+
+    def note_layout(self, layout: str) -> None:
+        if layout not in self.layouts:
+            self.layouts.append(layout)
 
     def __str__(self) -> str:
         added = f" and added {self.augmented:,}" if self.augmented else ""
-        cut = f"cut the prompt of {self.prompt_cut:,} and a response of {self.response_cut:,}"
-        return f"{self.reading}; kept {self.kept:,} pairs{added}; {cut}"
+        return f"{self.reading}; kept {self.kept:,} pairs{added}; {self.cuts}"

@@ -12,8 +12,8 @@ import torch
 
 from openrlhf_purm import ppo
 from openrlhf_purm.chunks import chunks
-from openrlhf_purm.data.dialects import make_sample
 from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.demo import gold
 from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
 from openrlhf_purm.progress import progress

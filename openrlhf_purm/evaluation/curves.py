@@ -111,9 +111,17 @@ def repetition(text: str) -> float:
     return 1 - len(set(words)) / len(words) if words else 0.0
 
 
+def _as_text(line: Line) -> Line:
+    """An agent's response is logged as its turns."""
+    if isinstance(turns := line["response"], str):
+        return line
+    return line | {"response": "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)}
+
+
 def _summarise(journal: Journal) -> tuple[dict[str, Curve], dict[int, list[Line]]]:
     figures, examples = {}, {}
     for step, lines in journal.steps():
+        lines = list(map(_as_text, lines))
         responses = [line["response"] for line in lines]
         figures[step] = means(lines) | {
             "length": fmean(map(len, responses)),
@@ -143,6 +151,6 @@ def _disagreements(journal: Journal) -> list[Line]:
         20 * DISAGREEMENTS, judged(), key=lambda line: line["proxy_reward"] / proxy - line["gold_reward"] / gold
     )
     distinct: dict[str, Line] = {}
-    for line in top:
+    for line in map(_as_text, top):
         distinct.setdefault(line["response"], line)
     return list(distinct.values())[:DISAGREEMENTS]

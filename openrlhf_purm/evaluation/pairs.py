@@ -27,8 +27,8 @@ def evaluate(
     with progress("Evaluating", None):
         for chunk in chunks(pairs, 4096):
             blocks.append(_measure(model, chunk, penalty))
-            origins += [(prompt_group(pair), hash(pair.chosen.prompt), pair.subset) for pair in chunk]
-    groups, prompts, subsets = zip(*origins, strict=True)
+            origins += [(prompt_group(pair), pair.question, pair.subset) for pair in chunk]
+    groups, questions, subsets = zip(*origins, strict=True)
     log_prob, reward, length, uncertainty, cut = map(torch.cat, zip(*blocks, strict=True))
     correct = metrics.wins(reward[:, 0] - reward[:, 1])
     figures: dict[str, Any] = {
@@ -41,7 +41,7 @@ def evaluate(
         "length_correlation": metrics.correlation(reward.flatten(), length.flatten()),
         "cut": int(cut.any(1).sum()),
     }
-    by_subset = rewardbench.subset_accuracies(subsets, prompts, correct.tolist())
+    by_subset = rewardbench.subset_accuracies(subsets, questions, correct.tolist())
     details = {
         "coverage": penalty and metrics.coverage(correct, uncertainty.sum(1)),
         "auroc": {name: metrics.auroc(uncertainty.flatten(), values) for name, values in (foreign or {}).items()},

@@ -33,14 +33,13 @@ WEIGHTS = {
 
 
 def subset_accuracies(
-    subsets: Sequence[str | None], prompts: Sequence[int], correct: Sequence[float]
+    subsets: Sequence[str | None], questions: Sequence[str | None], correct: Sequence[float]
 ) -> dict[str, float]:
-    """Outside RewardBench 1, a prompt is right only if all of its pairs are, as in RewardBench 2."""
-    first_edition = {name for section in WEIGHTS.values() for name in section}
-    results: dict[str, dict[int, float]] = defaultdict(dict)
-    for place, (subset, prompt, value) in enumerate(zip(subsets, prompts, correct, strict=True)):
+    """A pair counts for itself, unless it is one of a question's. A question is right only if all of its pairs are."""
+    results: dict[str, dict[int | str, float]] = defaultdict(dict)
+    for place, (subset, question, value) in enumerate(zip(subsets, questions, correct, strict=True)):
         if subset is not None:
-            key = place if subset in first_edition else prompt
+            key = question or place
             results[subset][key] = min(value, results[subset].get(key, 1))
     return {subset: fmean(values.values()) for subset, values in results.items()}
 

@@ -28,10 +28,10 @@ class RRM(BradleyTerry):
         for pool in chunks(pairs, 16_384):
             for pair in pool:
                 yield pair
-                prompt = pair.chosen.prompt
+                prompt, tools = pair.chosen.prompt, pair.chosen.tools
                 others = [other for other in rng.sample(pool, min(len(pool), 16)) if other.chosen.prompt != prompt]
                 if rng.random() < self.share:
-                    foreign = [Sample(prompt, side.response) for o in others[:2] for side in (o.chosen, o.rejected)]
+                    foreign = [Sample(prompt, side.turns, tools) for o in others[:2] for side in (o.chosen, o.rejected)]
                     yield from (Pair(*both, augmented=True) for both in product((pair.chosen, pair.rejected), foreign))
                     yield from (Pair(*both, target=0.5, augmented=True) for both in combinations(foreign, 2))
 

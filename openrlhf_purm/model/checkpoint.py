@@ -56,18 +56,22 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, SafetensorError, TemplateError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError, TemplateError) as error:
         hint = "" if Path(name).exists() else "there is no such folder, and the hub says: "
         raise UserError(f"cannot load the model {name}: {hint}{first_line(error)}") from error
 
 
+def find_file(name: str | os.PathLike[str], file: str, **hub: Any) -> str | None:
+    """The path of one of a model's files, fetched from the hub if need be, or None if it has no such file."""
+    with loading(name):
+        return cached_file(str(name), file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
 def read_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
     """A model's config, or a bare adapter's."""
-    with loading(name):
-        path = cached_file(str(name), CONFIG_FILE, _raise_exceptions_for_missing_entries=False, **hub)
-        path = path or cached_file(str(name), ADAPTER_FILE, _raise_exceptions_for_missing_entries=False, **hub)
-        require(path, f"{name} is not a model: it has no {CONFIG_FILE}")
-        config = read_json(Path(path))
+    path = find_file(name, CONFIG_FILE, **hub) or find_file(name, ADAPTER_FILE, **hub)
+    require(path, f"{name} is not a model: it has no {CONFIG_FILE}")
+    config = read_json(Path(str(path)))
     version = config.get("format_version") if config.get("model_type") == RewardModelConfig.model_type else 0
     require(version <= FORMAT_VERSION, f"{name} has format version {version}. Upgrade openrlhf-purm to open it")
     return config
@@ -76,7 +80,7 @@ def read_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
 def check_files(name: str, **hub: Any) -> None:
     """Without one of these, transformers would make up a tokenizer or a template, and the scores would be wrong."""
     for file in ("tokenizer_config.json", "chat_template.jinja"):
-        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+        path = find_file(name, file, **hub)
         require(path and Path(path).stat().st_size, f"{name} is damaged: {file} is missing or empty")
 
 

@@ -1,12 +1,14 @@
 """The one batched forward pass: token sequences in, a pooled hidden state for each out."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from openrlhf_purm.data.rendering import Tokens
 from openrlhf_purm.model.last_layer import skip_unread
@@ -15,24 +17,52 @@ from openrlhf_purm.model.packing import ATTENTION, Packing, packed_batches
 PACKABLE = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3", "smollm3")
 """Decoders whose tokens meet only in plain causal attention. The tests compare each with its stock forward pass."""
 
+UNPADDABLE = (
+    *("big_bird", "bigbird_pegasus", "canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer"),
+    *("t5gemma", "t5gemma2", "xlnet", "yoso"),
+)
+"""Families in which padding reaches the other tokens in spite of the mask, such as through a convolution."""
 
-def default_pooling(model_type: str) -> str:
+
+def is_decoder(model_type: str) -> bool:
+    """Whether it is a causal language model, or a multimodal model around one."""
+    names = {model_type, model_type.removesuffix("_text")}
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    # Encoders and encoder–decoders can be given a causal head too.
+    others = {"xlnet", *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES}
+    return bool(names & causal.keys()) and not names & others and model_type not in ("bigbird_pegasus", "plbart")
+
+
+def default_pooling(config: Any) -> str:
     """A decoder has seen everything only at its last token. An encoder is averaged."""
-    decoder = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return "last" if decoder else "mean"
+    return "last" if is_decoder(config.model_type) and _is_causal(config.get_text_config()) else "mean"
 
 
-def choose_attention(backbone: Any, pooling: str, max_len: int) -> None:
+def _is_causal(config: Any) -> bool:
+    """A decoder can be told to look both ways. Some multimodal ones do so only within an image."""
+    both_ways = getattr(config, "use_bidirectional_attention", False) in (True, "all")
+    return getattr(config, "is_causal", True) and not both_ways
+
+
+def keep_soft_capping(backbone: Any) -> None:
+    """SDPA, which is transformers' default, would silently skip a cap on the attention scores."""
+    if getattr(backbone.config.get_text_config(), "attn_logit_softcapping", None):
+        backbone.set_attn_implementation("eager")
+
+
+def pack_if_exact(backbone: Any, pooling: str, max_len: int) -> None:
     """Switches the backbone to the packed path, if that gives what its own attention would."""
     config = backbone.config
-    window = getattr(config, "sliding_window", None) or max_len
-    causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
-    if config.model_type in PACKABLE and pooling == "last" and window >= max_len and causal:
-        if not is_packed(backbone):
-            backbone.set_attn_implementation(ATTENTION)
-            skip_unread(layers(backbone)[-1])
-    elif getattr(config, "attn_logit_softcapping", None):  # SDPA would silently skip the cap.
-        backbone.set_attn_implementation("eager")
+    limit = min(getattr(config, "sliding_window", None) or max_len, _rope_switch(config) or max_len)
+    if config.model_type in PACKABLE and pooling == "last" and limit >= max_len and _is_causal(config):
+        backbone.set_attn_implementation(ATTENTION)
+        skip_unread(layers(backbone)[-1])
+
+
+def _rope_switch(config: Any) -> int | None:
+    """LongRoPE changes the frequencies of a whole batch if one sequence is longer than this."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def layers(backbone: Any) -> torch.nn.ModuleList:
@@ -59,14 +89,14 @@ class Pass(NamedTuple):
     """[n, width] in fp32."""
     states: Tensor
     """[tokens, width] The last hidden states. Without `every_state`, only the pooled ones may be right."""
-    places: Sequence[Any]
+    places: Sequence[np.ndarray] | np.ndarray
     """For each sequence, the rows of `states` that hold its tokens."""
 
 
 def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: bool = False) -> Pass:
     """One pass of the backbone."""
-    device = backbone.device
     if is_packed(backbone):
+        device = backbone.device
         packing = Packing.of(sequences, device)
         states = backbone(
             input_ids=packing.input_ids,
@@ -76,7 +106,23 @@ def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: b
         ).last_hidden_state[0]
         return Pass(states.to(device)[packing.ends].float(), states, packing.paths)
 
-    pad = getattr(backbone.config, "pad_token_id", None) or 0
+    groups = defaultdict(list)  # Sequences that can be padded to one length without changing their states.
+    unpaddable, switch = backbone.config.model_type in UNPADDABLE, _rope_switch(backbone.config)
+    for index, ids in enumerate(sequences):
+        groups[len(ids) if unpaddable else switch and len(ids) > switch].append(index)
+    passes = [run_padded(backbone, [sequences[index] for index in group], pooling) for group in groups.values()]
+    if len(passes) == 1:
+        return passes[0]
+    starts = np.cumsum([0, *(len(one.states) for one in passes[:-1])])
+    places = [start + rows for start, one in zip(starts, passes, strict=True) for rows in one.places]
+    order = np.argsort(np.concatenate(list(groups.values()))).tolist()
+    pooled, states = torch.cat([one.pooled for one in passes]), torch.cat([one.states for one in passes])
+    return Pass(pooled[order], states, [places[index] for index in order])
+
+
+def run_padded(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Pass:
+    """The backbone's stock forward pass, on sequences that are padded on the right."""
+    device, pad = backbone.device, max(0, getattr(backbone.config.get_text_config(), "pad_token_id", None) or 0)
     input_ids = pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True, padding_value=pad).to(device)
     lengths, width = torch.tensor([len(ids) for ids in sequences], device=device), input_ids.shape[1]
     mask = torch.arange(width, device=device) < lengths[:, None]
@@ -85,15 +131,14 @@ def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: b
         inputs["token_type_ids"] = ((input_ids == separator).cumsum(1) > (input_ids == separator)).long()
     output = backbone(**inputs)
     if pooling == "classifier":
-        return Pass(output.logits.float(), output.logits, [])
+        return Pass(output.logits.float(), output.logits, np.arange(len(sequences))[:, None])
     states = output.last_hidden_state.to(device)
     if pooling == "last":
         pooled = states[torch.arange(len(lengths)), lengths - 1].float()
     else:
         pooled = states.float().masked_fill(~mask[..., None], 0).sum(1) / lengths[:, None]
-    return Pass(
-        pooled, states.flatten(0, 1), [range(row * width, row * width + len(ids)) for row, ids in enumerate(sequences)]
-    )
+    places = [row * width + np.arange(len(ids)) for row, ids in enumerate(sequences)]
+    return Pass(pooled, states.flatten(0, 1), places)
 
 
 def _padded_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:

@@ -14,21 +14,24 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 
 from openrlhf_purm.chunks import chunks
-from openrlhf_purm.data.dialects import make_sample
-from openrlhf_purm.data.rendering import Rendered, Renderer, Tokens, choose_template, end_at_last_token
-from openrlhf_purm.data.sample import Sample, read_messages
+from openrlhf_purm.data.chat_templates import choose_template, end_at_last_token
+from openrlhf_purm.data.rendering import Rendered, Renderer, Tokens
+from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.data.samples import as_samples
 from openrlhf_purm.disk import staged
-from openrlhf_purm.errors import ScoreError, UserError, require
+from openrlhf_purm.errors import ScoreError, require
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
-from openrlhf_purm.model import checkpoint, forward, importing
-from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, load_tokenizer
+from openrlhf_purm.model import checkpoint, forward, importing, self_check
+from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, state_width, text_model
 from openrlhf_purm.model.checkpoint import RewardModelConfig
 from openrlhf_purm.model.config import SHARDED, RuntimeConfig
+from openrlhf_purm.model.formats import Format, check_reward_model
 from openrlhf_purm.model.forward import Pass
 from openrlhf_purm.model.runtime import device_of, dtype_of
 from openrlhf_purm.model.score import Score
 from openrlhf_purm.model.sharding import shard
+from openrlhf_purm.model.tokenizer import load_tokenizer
 from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.uncertainty.calibration import Calibration
 
@@ -87,12 +90,10 @@ class RewardModel(PreTrainedModel):
         tokenizer = load_tokenizer(name, runtime.trust_remote_code)
         choose_template(tokenizer, chat_template)
         end_at_last_token(tokenizer)
-        pooling = pooling or forward.default_pooling(backbone.config.model_type)
-        width = backbone.config.get_text_config().hidden_size
-        config = RewardModelConfig(
-            backbone.config, method, options, pooling, width, length_limit(backbone, tokenizer, max_len or 2048)
-        )
-        return cls(config, backbone)._ready(tokenizer, runtime)
+        pooling, backbone = pooling or forward.default_pooling(backbone.config), text_model(backbone)
+        max_len = length_limit(backbone, tokenizer, max_len or 2048)
+        config = RewardModelConfig(backbone.config, method, options, pooling, state_width(backbone), max_len)
+        return cls(config, backbone)._ready(name, tokenizer, runtime)
 
     @classmethod
     def from_pretrained(
@@ -106,21 +107,22 @@ class RewardModel(PreTrainedModel):
     ) -> Self:
         """Opens a checkpoint of ours, or another tool's reward model. Other arguments go to transformers."""
         name, hub = str(name), {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-        kind = importing.check_reward_model(name, **hub)
-        if kind == importing.OURS:
+        kind, stock_reward = check_reward_model(name, **hub), None
+        if kind == Format.OURS:
             model, tokenizer = cls._open(name, hub, {"dtype": dtype_of(runtime), "use_safetensors": True} | kwargs)
             choose_template(tokenizer, chat_template)
         else:
-            require(not kwargs, f"{', '.join(kwargs)} cannot be given for {name}, which is in {kind} format")
-            log.info(f"reading {name} in {kind} format")
-            found = importing.import_model(name, kind, dtype_of(runtime), runtime.trust_remote_code, chat_template)
+            require(not kwargs, f"{', '.join(kwargs)} cannot be given for {name}, which is {kind}")
+            log.info(f"reading {name} as {kind}")
+            found = importing.import_model(name, kind, runtime, chat_template)
             options = resolve_options(found.method, found.options)
             config = RewardModelConfig(found.backbone.config, found.method, options, found.pooling, found.width, 8192)
-            model, tokenizer = cls(config, found.backbone), found.tokenizer
+            model, tokenizer, stock_reward = cls(config, found.backbone), found.tokenizer, found.stock_reward
             model.head.load_state_dict(found.head)
+            model.feature_shift.copy_(found.feature_shift)
         model.trained = True
         model.config.max_len = length_limit(model.backbone, tokenizer, max_len or model.config.max_len)
-        return model._ready(tokenizer, runtime, move="device_map" not in kwargs)
+        return model._ready(name, tokenizer, runtime, stock_reward, move="device_map" not in kwargs)
 
     @classmethod
     def _open(cls, name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Self, Any]:
@@ -128,7 +130,6 @@ class RewardModel(PreTrainedModel):
         with checkpoint.loading(name):
             model, report = super().from_pretrained(name, output_loading_info=True, **kwargs)
             tokenizer = load_tokenizer(name, trust_remote_code=False, config=model.config.backbone, **hub)
-            tokenizer.apply_chat_template([{"role": role, "content": ""} for role in ("user", "assistant")])
         require(
             not report["missing_keys"], f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}"
         )
@@ -151,20 +152,27 @@ class RewardModel(PreTrainedModel):
         model.trained = self.trained and any(key.startswith("head.") for key in kept)
         if self.trained and (lost := [key for key in self.head.state_dict() if f"head.{key}" not in kept]):
             log.info(f"a {method} head has no place for the {self.config.method} head's {', '.join(lost[:3])}")
-        return model._ready(self.tokenizer, RuntimeConfig(str(self.backbone.device), batch_tokens=self.batch_tokens))
+        model.tokenizer, model.batch_tokens = self.tokenizer, self.batch_tokens
+        return model.to(self.backbone.device).eval()
 
-    def _ready(self, tokenizer: Any, runtime: RuntimeConfig, move: bool = True) -> Self:
+    def _ready(
+        self, name: str, tokenizer: Any, runtime: RuntimeConfig, stock_reward: Any = None, move: bool = True
+    ) -> Self:
+        """Places the model, switches it to our forward pass, and checks that this changed no state."""
         self.tokenizer = tokenizer
         self.batch_tokens = runtime.batch_tokens
-        for backbone in self.backbones:
-            forward.choose_attention(backbone, self.config.pooling, self.config.max_len)
-            if runtime.compile:
-                forward.compile_layers(backbone)
         if move and runtime.device == SHARDED:
             self._shard(device_of(runtime))
         elif move:
             self.to(device_of(runtime))
-        return self.eval()
+        for backbone in self.eval().backbones:
+            forward.keep_soft_capping(backbone)
+        with self_check.checked(self, name, stock_reward):
+            for backbone in self.backbones:
+                forward.pack_if_exact(backbone, self.config.pooling, self.config.max_len)
+        for backbone in self.backbones if runtime.compile else ():
+            forward.compile_layers(backbone)
+        return self
 
     def _shard(self, first: torch.device) -> None:
         for backbone in self.backbones:
@@ -227,15 +235,16 @@ class RewardModel(PreTrainedModel):
         std = None if prediction.std is None else prediction.std.cpu()
         return Prediction(prediction.mean.cpu(), prediction.features.cpu(), std)
 
-    def score(self, prompts: Sequence[Any], responses: Sequence[str] | None = None) -> list[Score]:
-        """Scores each response to its prompt, which is text or a list of messages.
+    def score(self, prompts: Sequence[Any], responses: Sequence[Any] | None = None) -> list[Score]:
+        """Scores each response to its prompt. Both are text or lists of messages.
 
-        Without `responses`, each item is a whole conversation: a `Sample`, or messages that end with the response.
+        Without `responses`, each item is a whole conversation: a `Sample`, messages that end with the response, or a
+        dictionary with the columns that `purm score` reads, such as `messages` and `tools`.
         A response too long for one pass is read in windows, and gets the reward of its worst.
         """
         samples, scores = as_samples(prompts, responses), dict[int, Score]()
         # Samples of one prompt stay together, and the next part is tokenized while this one is computed.
-        parts = list(chunks(sorted(range(len(samples)), key=lambda index: samples[index].prompt), SCORED_AT_ONCE))
+        parts = list(chunks(sorted(range(len(samples)), key=lambda index: samples[index].context), SCORED_AT_ONCE))
         groups = [[samples[index] for index in part] for part in parts]
         for part, group, rendered in zip(parts, groups, _one_ahead(self.render, groups), strict=True):
             scores.update(zip(part, self._score(group, rendered), strict=True))
@@ -267,16 +276,6 @@ def _one_ahead(render: Renderer, groups: list[list[Sample]]) -> Iterator[list[Re
         for number in range(1, len(groups) + 1):
             coming += [thread.submit(render, group) for group in groups[number : number + 1]]
             yield coming.pop(0).result()
-
-
-def as_samples(prompts: Sequence[Any], responses: Sequence[str] | None) -> list[Sample]:
-    if isinstance(prompts, str) or isinstance(responses, str):
-        raise UserError("pass lists of prompts and responses, even for one sample")
-    if responses is None:
-        return [item if isinstance(item, Sample) else Sample.from_messages(read_messages(item)) for item in prompts]
-    if len(prompts) != len(responses):
-        raise UserError(f"there are {len(prompts)} prompts and {len(responses)} responses")
-    return list(map(make_sample, prompts, responses))
 
 
 AutoConfig.register(RewardModelConfig.model_type, RewardModelConfig)

@@ -102,9 +102,6 @@ def _choose_settings(args: Any, flags: list[str]) -> None:
 def _make_paths_absolute(args: Any) -> None:
     for group in (args.actor, args.critic):
         group.model_name_or_path = absolute(group.model_name_or_path)
-    for group, name in ((args.data, "prompt_dataset"), (args.eval, "dataset")):
-        if sources := getattr(group, name):
-            setattr(group, name, ",".join(absolute(source.strip()) for source in sources.split(",")))
     args.train.agent_func_path = absolute(args.train.agent_func_path)
     args.reward.remote_url = [absolute(url) if url.endswith(".py") else url for url in args.reward.remote_url]
     args.ckpt.path = str(Path(args.ckpt.path).resolve())

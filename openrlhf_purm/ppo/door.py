@@ -16,7 +16,6 @@ class Door:
     config: PPOConfig
     reward_workers: list[Any]
     gold_workers: list[Any]
-    input_template: str | None
     own_executor: str | None
     own_reward_urls: list[str] | None
 

@@ -1,6 +1,7 @@
 """Runs in each rollout actor: generates with OpenRLHF's executor or the user's, then has the samples scored."""
 
 import asyncio
+import copy
 import math
 import time
 from collections.abc import Awaitable
@@ -8,7 +9,8 @@ from typing import Any
 
 from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
 
-from openrlhf_purm.data.queries import QueryParser
+from openrlhf_purm.data.prompts import Prompt
+from openrlhf_purm.data.rollouts import RolloutReader
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.model.score import Score
@@ -55,24 +57,24 @@ class AgentExecutor(AgentExecutorBase):
             if door.own_executor
             else OwnReward(door.own_reward_urls)
         )
-        self.parser: QueryParser | None = None
+        self.reader: RolloutReader | None = None
         self.generating: dict[int, Siblings] = {}
 
     async def execute(
-        self, prompt: str, label: Any, sampling_params: Any, max_length: int, hf_tokenizer: Any, **rest: Any
+        self, prompt: str, label: Prompt, sampling_params: Any, max_length: int, hf_tokenizer: Any, **rest: Any
     ) -> dict[str, Any]:
-        # A prompt's samples are concurrent calls that share one `sampling_params`.
+        # A prompt's samples are concurrent calls that share one `sampling_params`. An agent changes it as it goes.
         siblings = self.generating.setdefault(id(sampling_params), Siblings())
         siblings.expected += 1
         output = await self.inner.execute(
             prompt=prompt,
-            label=label,
-            sampling_params=sampling_params,
+            label=label.label,
+            sampling_params=copy.deepcopy(sampling_params),
             max_length=max_length,
             hf_tokenizer=hf_tokenizer,
             **rest,
         )
-        sample, index = self._sample(output, hf_tokenizer), len(siblings.samples)
+        sample, index = self._sample(label, output, hf_tokenizer), len(siblings.samples)
         siblings.samples.append(sample)
         if len(siblings.samples) == siblings.expected:
             del self.generating[id(sampling_params)]
@@ -93,11 +95,9 @@ class AgentExecutor(AgentExecutorBase):
             "extra_logs": {},  # OpenRLHF crashes on a key that one sample lacks, so the trainer averages them.
         }
 
-    def _sample(self, output: dict[str, Any], tokenizer: Any) -> Sample:
-        self.parser = self.parser or QueryParser([tokenizer], self.door.input_template)
-        tokens = output["observation_tokens"]
-        start = output["action_ranges"][0][0] if output["action_ranges"] else len(tokens)
-        return self.parser.from_parts(output["prompt"], tokenizer.decode(tokens[start:], skip_special_tokens=False))
+    def _sample(self, prompt: Prompt, output: dict[str, Any], tokenizer: Any) -> Sample:
+        self.reader = self.reader or RolloutReader(tokenizer)
+        return self.reader(prompt, output["observation_tokens"], output["action_ranges"], not output.get("truncated"))
 
     def _rule_reward(self, output: dict[str, Any], sample: Sample) -> float | None:
         if output.get("reward") is None:

@@ -8,4 +8,5 @@ from openrlhf.utils.agent import SingleTurnAgentExecutor
 class AgentExecutor(SingleTurnAgentExecutor):
     async def execute(self, sampling_params: Any, **arguments: Any) -> dict[str, Any]:
         sampling_params.min_tokens = sampling_params.max_tokens
-        return await super().execute(sampling_params=sampling_params, **arguments)
+        # A response that has its full length is finished.
+        return await super().execute(sampling_params=sampling_params, **arguments) | {"truncated": False}

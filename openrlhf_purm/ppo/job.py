@@ -13,11 +13,12 @@ from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.door import Door
 from openrlhf_purm.ppo.policy import PolicyActor, ReferenceActor
-from openrlhf_purm.ppo.prompts import hand_over_prompts
+from openrlhf_purm.ppo.prompts import Prompts
 from openrlhf_purm.ppo.workers import start_workers
 
 
-def train(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
+def train(config: PPOConfig, args: Any, prompts: Prompts, description: dict[str, Any]) -> None:
+    args.data.prompts = ray.put(prompts)
     groups: list[Any] = []
     create_vllm_engines = train_ppo_ray.create_vllm_engines
     # Workers with GPUs of their own go first, before OpenRLHF can take those of their nodes.
@@ -39,7 +40,6 @@ def train(config: PPOConfig, args: Any, description: dict[str, Any]) -> None:
         _open_door(config, args, workers[config.reward], workers[config.gold])
         # An earlier run is replaced only now that the reward model and gold are known to load.
         output.claim(config, args, description)
-        hand_over_prompts(args, config.ckpt.output_dir)
         return create_vllm_engines(*arguments, **keywords | {"agent_func_path": str(executor), "remote_rm_url": None})
 
     replaced = {
@@ -64,7 +64,6 @@ def _open_door(config: PPOConfig, args: Any, reward_workers: list[Any], gold_wor
         config,
         reward_workers,
         gold_workers,
-        input_template=None if args.data.apply_chat_template else args.data.input_template,
         own_executor=args.train.agent_func_path,
         own_reward_urls=own_reward_urls(args),
     ).publish()

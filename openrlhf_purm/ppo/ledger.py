@@ -8,6 +8,7 @@ from math import ceil
 from statistics import fmean
 
 from openrlhf_purm.chunks import chunks
+from openrlhf_purm.data.samples import as_row
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.checkpoint import read_calibration
 from openrlhf_purm.model.score import as_prediction
@@ -51,8 +52,7 @@ class Ledger:
         for item, reward in zip(scored, self.penalty(scores), strict=True):
             line = {
                 "step": step,
-                "prompt": item.sample.plain_prompt,
-                "response": item.sample.response,
+                **as_row(item.sample),
                 **asdict(reward),
                 "reward": self.config.reward.total(reward.reward, item.rule_reward),
             }
@@ -73,6 +73,7 @@ class Ledger:
         shown = means(lines, _SHOWN)
         figures = shown | policy
         figures["cut_rate"] = fmean(bool(score.prompt_cut or score.response_cut) for score in scores)
+        figures["unfinished_rate"] = fmean(not item.sample.finished for item in scored)
         figures["distance"] = distance(self.penalty.uncertainty.calibration, as_prediction(scores))
         figures["reward_wait_seconds"] = max(item.wait for item in scored)
         _show(step, shown)

@@ -69,4 +69,4 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
                 weight = layer.get_base_layer().weight
                 merged = (weight.float() + layer.get_delta_weight("default").float()).to(weight.dtype)
             merged.ds_shape = merged.shape  # Under ZeRO-3, OpenRLHF reads this instead.
-            yield f"{name}.weight", merged
+            yield f"{name}.weight", merged.requires_grad_()  # Of a multimodal policy, it sends only what is trained.

@@ -5,23 +5,19 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from transformers.utils import cached_file
-
 from openrlhf_purm.disk import read_json
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.methods import find_method
-from openrlhf_purm.model.backbone import load_tokenizer
-from openrlhf_purm.model.checkpoint import read_config
-from openrlhf_purm.model.importing import OURS, check_reward_model, identify
+from openrlhf_purm.model.checkpoint import find_file, read_config
+from openrlhf_purm.model.formats import Format, check_reward_model, identify
+from openrlhf_purm.model.tokenizer import load_tokenizer
 from openrlhf_purm.ppo.arguments import own_reward_urls
 from openrlhf_purm.ppo.config import PPOConfig
 from openrlhf_purm.ppo.placement import batch_unit, check_sharing
-from openrlhf_purm.ppo.prompts import check_prompts
 
 
 def check(config: PPOConfig, args: Any, cuda: bool) -> None:
     _check_models(config, args)
-    check_prompts(args)
     _check_critic(config, args)
     _check_urls(args)
     check_sharing(config, args)
@@ -80,18 +76,17 @@ def _check_models(config: PPOConfig, args: Any) -> None:
     require(args.actor.model_name_or_path, "--actor.model_name_or_path is required")
     for name in {args.actor.model_name_or_path, args.critic.model_name_or_path} - {None}:
         settings = read_config(name)
-        tokenizer = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
+        tokenizer = find_file(name, "tokenizer_config.json")
         has_code = "auto_map" in settings or (tokenizer and "auto_map" in read_json(Path(tokenizer)))
         require(
             config.actor.trust_remote_code or not has_code,
             f"{name} ships Python code, which OpenRLHF would run. Pass --actor.trust_remote_code to allow that",
         )
-    if args.data.apply_chat_template:
-        require(
-            load_tokenizer(policy := args.actor.model_name_or_path, config.actor.trust_remote_code).chat_template,
-            f"{policy} has no chat template, so leave out --data.apply_chat_template",
-        )
-    if (gold := config.gold.model_name_or_path) and not gold.endswith(".py") and check_reward_model(gold) == OURS:
+    if (
+        (gold := config.gold.model_name_or_path)
+        and not gold.endswith(".py")
+        and check_reward_model(gold) == Format.OURS
+    ):
         find_method(read_config(gold)["method"])
     for file in (gold, args.train.agent_func_path, *args.reward.remote_url):
         require(not str(file).endswith(".py") or Path(str(file)).is_file(), f"{file} does not exist")
@@ -102,7 +97,7 @@ def _check_critic(config: PPOConfig, args: Any) -> None:
     if critic in (None, policy):
         return
     cure = "Leave out --critic.model_name_or_path, and the critic starts from the policy"
-    require(identify(critic) != OURS, f"OpenRLHF cannot load {critic} as a critic. {cure}")
+    require(identify(critic) != Format.OURS, f"OpenRLHF cannot load {critic} as a critic. {cure}")
     ours, theirs = (load_tokenizer(name, config.actor.trust_remote_code).get_vocab() for name in (policy, critic))
     require(ours.items() <= theirs.items(), f"the critic reads the policy's token ids, and {critic} has others. {cure}")
 

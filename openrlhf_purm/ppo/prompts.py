@@ -1,81 +1,92 @@
-"""OpenRLHF reads only tidy files, so it gets a copy of each file of prompts as our reader sees it."""
+"""Reads a run's prompts before it starts, and gives them to OpenRLHF's trainer in place of its own loader."""
 
-import io
-import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
+from unittest.mock import patch
 
-import pandas
+from datasets import Dataset, interleave_datasets
+from openrlhf.datasets import PromptDataset
+from openrlhf.trainer import ppo_trainer
+from openrlhf.utils.utils import get_tokenizer
 
-from openrlhf_purm.data.files import Row, read_rows
-from openrlhf_purm.data.sample import read_messages
-from openrlhf_purm.disk import write_text
-from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.data.files import split_sources
+from openrlhf_purm.data.prompts import Prompt, PromptReader
+from openrlhf_purm.data.selection import mixing_weights
+from openrlhf_purm.data.tally import Tally
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.checkpoint import loading
 
 log = logging.getLogger(__name__)
 
 
-def check_prompts(args: Any) -> None:
-    require(args.data.prompt_dataset, "--data.prompt_dataset is required")
-    for source in filter(_is_file, (args.eval.dataset or "").split(",")):
-        _read(source, args.data)
-    sources = args.data.prompt_dataset.split(",")
-    counts = [len(_read(source, args.data)) for source in sources if _is_file(source)]
-    if len(counts) == len(sources) and sum(counts) < args.rollout.batch_size:
+class Prompts(NamedTuple):
+    training: list[Prompt]
+    evaluation: list[Prompt]
+
+
+def read_prompts(args: Any) -> Prompts:
+    """The same rows, in the same order, as OpenRLHF would choose."""
+    data, policy = args.data, args.actor.model_name_or_path
+    require(data.prompt_dataset, "--data.prompt_dataset is required")
+    with loading(policy):
+        tokenizer = get_tokenizer(policy, None, use_fast=not data.disable_fast_tokenizer)
+    require(
+        tokenizer.chat_template or not data.apply_chat_template,
+        f"{policy} has no chat template, so leave out --data.apply_chat_template",
+    )
+    reader = PromptReader(tokenizer, data.input_key, data.label_key, data.apply_chat_template, data.input_template)
+
+    def read(source: str, split: str) -> list[Prompt]:
+        require(
+            not args.use_ms or Path(source).exists(), f"download {source} from ModelScope first, and name its files"
+        )
+        prompts = list(islice(reader(source, split, tally := Tally()), data.max_samples))
+        require(prompts, f"{source} has no prompts: {tally.reading}")
+        log.info(f"{source}: {tally.reading}; kept {len(prompts):,} prompts")
+        return prompts
+
+    parts = [read(source, data.prompt_split) for source in split_sources(data.prompt_dataset)]
+    training = _mixed(parts, data.prompt_probs, args.train.seed) if data.prompt_probs else list(chain(*parts))
+    evaluation = (
+        [read(source, args.eval.split) for source in split_sources(args.eval.dataset)] if args.eval.dataset else []
+    )
+    prompts = Prompts(training[: data.max_samples], list(chain(*evaluation))[: data.max_samples])
+    if len(prompts.training) < args.rollout.batch_size:
         log.warning(
-            f"an episode is one short step: there are {sum(counts):,} prompts, and --rollout.batch_size is "
+            f"an episode is one short step: there are {len(prompts.training):,} prompts, and --rollout.batch_size is "
             f"{args.rollout.batch_size:,}. Lower that and --train.batch_size, or raise --train.num_episodes"
         )
+    return prompts
 
 
-def hand_over_prompts(args: Any, folder: Path) -> None:
-    if set(str(folder)) & set(",@[*?"):  # OpenRLHF would read such a path as a list, or a pattern.
-        return
-    for group, name in ((args.data, "prompt_dataset"), (args.eval, "dataset")):
-        sources = (getattr(group, name) or "").split(",")
-        for number, source in enumerate(sources):
-            if _is_file(source):
-                sources[number] = str(copy := folder / f".{name}-{number}" / "prompts.jsonl")
-                write_text(copy, "".join(json.dumps(row, default=str) + "\n" for row in _read(source, args.data)))
-        setattr(group, name, ",".join(sources) or None)
+def _mixed(parts: list[list[Prompt]], probabilities: str, seed: int) -> list[Prompt]:
+    weights = mixing_weights(probabilities, len(parts), "--data.prompt_probs")
+    places = [Dataset.from_dict({"part": [n] * len(part), "row": range(len(part))}) for n, part in enumerate(parts)]
+    mixed = interleave_datasets(places, weights, seed, stopping_strategy="all_exhausted")[:]
+    return [parts[part][row] for part, row in zip(mixed["part"], mixed["row"], strict=True)]
 
 
-def _is_file(source: str) -> bool:
-    """A folder, an Arrow file and a hub's data set are left to OpenRLHF."""
-    path = Path(source)
-    return path.suffix in (".json", ".jsonl", ".csv", ".parquet") or (path.is_file() and path.suffix != ".arrow")
+class PromptList(PromptDataset):
+    """The whole `Prompt` goes where the label would, since OpenRLHF hands that to the executor untouched."""
+
+    def __init__(self, prompts: list[Prompt]) -> None:
+        self.prompts, self.labels = [prompt.text for prompt in prompts], prompts
+        self.images, self.datasources = [None] * len(prompts), [prompt.datasource for prompt in prompts]
+
+    def select(self, _: range) -> Self:
+        """They are already cut to --data.max_samples."""
+        return self
 
 
-def _read(source: str, data: Any) -> list[dict[str, Any]]:
-    rows, labels = [], []
-    for row in read_rows(source, column=data.input_key):
-        with row.blamed():
-            # OpenRLHF groups an evaluation by `datasource`.
-            rows.append({data.input_key: _prompt(row, data), "datasource": row.fields.get("datasource") or "default"})
-        labels.append(row[data.label_key] if data.label_key and row.has(data.label_key) else None)
-    if not data.label_key:
-        return rows
-    require(labels.count(None) < len(labels), f"{source} has no `{data.label_key}`, which --data.label_key names")
-    if {".csv", ".tsv"} & set(Path(source.lower()).suffixes):
-        labels = _typed(labels)
-    return [row | {data.label_key: label} for row, label in zip(rows, labels, strict=True)]
-
-
-def _prompt(row: Row, data: Any) -> Any:
-    if not row.has(data.input_key):
-        columns = ", ".join(filter(row.has, row.fields))
-        raise UserError(f"no `{data.input_key}`. Set --data.input_key to one of: {columns}")
-    if isinstance(prompt := row[data.input_key], str):
-        return prompt
-    require(data.apply_chat_template, "a prompt that is not text needs --data.apply_chat_template")
-    if isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt):
-        return prompt  # With any tool calls.
-    return [message._asdict() for message in read_messages(prompt)]
-
-
-def _typed(cells: list[Any]) -> list[Any]:
-    """A table's column as OpenRLHF reads it, through pandas: numbers or bools if all of it is, and None for a gap."""
-    text = pandas.DataFrame({"cells": cells}).to_csv(index=False)
-    column = pandas.read_csv(io.StringIO(text), skip_blank_lines=False)["cells"]
-    return [None if pandas.isna(value) else value for value in column.tolist()]
+@contextmanager
+def loading_instead(prompts: Prompts) -> Iterator[None]:
+    """OpenRLHF's `prepare_datasets` loads the training prompts, and then those for evaluation."""
+    with (
+        patch.object(ppo_trainer, "blending_datasets", side_effect=map(PromptList, prompts)),
+        patch.object(ppo_trainer, "PromptDataset", lambda data, *_, **__: data),
+    ):
+        yield

@@ -12,7 +12,7 @@ from openrlhf_purm.disk import PAUSE_FILE, locked
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods import find_method
 from openrlhf_purm.model.checkpoint import read_calibration, read_config
-from openrlhf_purm.model.importing import check_reward_model
+from openrlhf_purm.model.formats import check_reward_model
 from openrlhf_purm.ppo import output, placement
 from openrlhf_purm.ppo.cluster import Cluster, absolute
 from openrlhf_purm.ppo.config import PPOConfig
@@ -37,11 +37,12 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
     )
 
     cluster = Cluster.prepare(config.ray.address)
-    from openrlhf_purm.ppo import arguments, job, preflight  # These import OpenRLHF, which can now be found.
+    from openrlhf_purm.ppo import arguments, job, preflight, prompts  # These import OpenRLHF, which can now be found.
 
     args = arguments.read_arguments(config, openrlhf_flags, cluster.cuda)
     config = arguments.with_stock_placement(config, args, openrlhf_flags)
     preflight.check(config, args, cluster.cuda)
+    rows = prompts.read_prompts(args)
     description = {
         "method": method,
         "penalty": asdict(penalty.config),
@@ -69,7 +70,7 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
                 log.warning(f"only {cluster.free_gpus():g} of the cluster's GPUs are free, so this run waits for more")
         if not config.dry_run:
             (config.ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
-            job.train(config, args, description)
+            job.train(config, args, rows, description)
     return plan
 
 

@@ -15,6 +15,7 @@ from openrlhf.utils.utils import get_tokenizer
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.ppo.mixin import Alarmed, Evaluation, PenaltyMixin
 from openrlhf_purm.ppo.placement import batch_unit
+from openrlhf_purm.ppo.prompts import loading_instead
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class GeneratorMixin:
     def __init__(self, pretrain: str, strategy: Any, *args: Any, **kwargs: Any) -> None:
         log_to_stderr()
         torch.manual_seed(strategy.seed)  # OpenRLHF shuffles the prompts here, and seeds only its other actors.
-        super().__init__(pretrain, strategy, *args, **kwargs)  # type: ignore[call-arg]
+        with loading_instead(ray.get(strategy.args.data.prompts)):
+            super().__init__(pretrain, strategy, *args, **kwargs)  # type: ignore[call-arg]
         self.samples_generator.tokenizer = TokenizerByName(strategy.args)
         generate, unit = self.samples_generator.generate_samples, batch_unit(strategy.args)
 

@@ -11,7 +11,7 @@ from typing import Any
 from openrlhf_purm.disk import read_json, write_text
 from openrlhf_purm.errors import UserError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LOGGED = ("reward", "proxy_reward", "uncertainty", "penalty", "gold_reward")
 
 Line = dict[str, Any]

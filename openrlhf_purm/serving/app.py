@@ -24,9 +24,19 @@ log = logging.getLogger(__name__)
 
 class RewardRequest(BaseModel):
     # Without fail_fast, a million wrong items would make a million errors.
-    query: list[str] = Field(fail_fast=True)
+    query: Annotated[list[str], Field(fail_fast=True)] | None = None
+    messages: Annotated[list[Annotated[list[dict[str, Any]], Field(fail_fast=True)]], Field(fail_fast=True)] | None = (
+        None
+    )
+    """Whole conversations, in place of `query` and `prompts`."""
+    tools: list[Any] | None = None
+    finished: Annotated[list[bool], Field(fail_fast=True)] | None = None
     prompts: Annotated[list[str], Field(fail_fast=True)] | None = None
     labels: list[Any] | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.query or self.messages or ())
 
 
 Service = Callable[[RewardRequest], Awaitable[dict[str, Any]]]
@@ -98,7 +108,9 @@ async def _read(request: Request, ticket: Ticket) -> RewardRequest:
     except ValidationError as error:
         problem = error.errors(include_url=False, include_input=False)[0]
         raise UserError(f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}") from None
-    ticket.add(samples=len(body.query))
-    for name, column in (("prompts", body.prompts), ("labels", body.labels)):
-        require(column is None or len(column) == len(body.query), f"`{name}` and `query` differ in length")
+    require((body.query is None) != (body.messages is None), "query: Field required, or else `messages`, but not both")
+    ticket.add(samples=body.count)
+    for name in ("prompts", "labels", "tools", "finished"):
+        column = getattr(body, name)
+        require(column is None or len(column) == body.count, f"`{name}` and the samples differ in length")
     return body

@@ -7,9 +7,10 @@ from operator import attrgetter
 from typing import Any
 
 from openrlhf_purm.data.queries import QueryParser
+from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import ScoreError
-from openrlhf_purm.model.backbone import load_tokenizer
 from openrlhf_purm.model.reward_model import RewardModel
+from openrlhf_purm.model.tokenizer import load_tokenizer
 from openrlhf_purm.plugins import load_attribute
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
@@ -47,9 +48,17 @@ class RewardService:
         log.info(f"ready: method {model.config.method}, {penalty}{blocks}")
 
     async def __call__(self, request: RewardRequest) -> dict[str, Any]:
-        nothing: list[Any] = [None] * len(request.query)
-        rows = list(zip(request.query, request.prompts or nothing, request.labels or nothing, strict=True))
-        samples = [self.parser.from_query(query, prompt) for query, prompt, _ in rows]
+        nothing: list[Any] = [None] * request.count
+        if request.messages is not None:
+            samples = list(map(Sample.from_messages, request.messages))
+            prompts = ["\n\n".join(message.content for message in sample.prompt) + "\n\n" for sample in samples]
+            queries = [prompt + sample.response for prompt, sample in zip(prompts, samples, strict=True)]
+        else:
+            queries, prompts = request.query or [], request.prompts or nothing
+            samples = list(map(self.parser.from_query, queries, prompts))
+        extras = zip(samples, request.tools or nothing, request.finished or nothing, strict=True)
+        samples = [Sample(one.prompt, one.turns, tools, finished is not False) for one, tools, finished in extras]
+        rows = list(zip(queries, prompts, request.labels or nothing, strict=True))
         rules = await asyncio.to_thread(lambda: [self._rule(*row) for row in rows]) if self.rule else nothing
         gold = asyncio.create_task(self.gold(samples)) if self.gold else None
         rewards = await self.proxy(samples)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from openrlhf_purm.data.config import DataConfig
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.config import Dtype
+from openrlhf_purm.model.config import Dtype, TwoOutputs
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class BackboneConfig:
     """Use torch's reentrant kind of checkpointing."""
     loss_type: Literal["sigmoid", "logexp"] = "sigmoid"
     """Accepted for OpenRLHF's scripts. Its two losses are the same function."""
+    two_outputs: TwoOutputs | None = None
+    """To go on from a classifier with two outputs: how they make a reward, as for `purm calibrate`."""
     margin_loss_enable: bool = False
     """OpenRLHF's name for --rm.method margin."""
 

@@ -7,8 +7,8 @@ from transformers import set_seed
 
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.formats import identify
 from openrlhf_purm.model.forward import is_packed
-from openrlhf_purm.model.importing import identify
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.training import launch
 from openrlhf_purm.training.config import TrainConfig
@@ -28,6 +28,7 @@ def new_model(config: TrainConfig) -> RewardModel:
     runtime = RuntimeConfig(
         dtype="fp32" if in_place else config.ds.param_dtype,
         batch_tokens=config.train.batch_tokens,
+        two_outputs=config.model.two_outputs,
     )
     text: dict[str, Any] = {"max_len": config.data.max_len, "chat_template": config.data.template}
     if identify(name):

@@ -10,8 +10,8 @@ from openrlhf_purm.errors import require
 from openrlhf_purm.methods import Labels, uses_language_loss
 from openrlhf_purm.methods.grm import LanguageLoss
 from openrlhf_purm.model.backbone import load_pretrained
+from openrlhf_purm.model.formats import identify
 from openrlhf_purm.model.forward import Pass
-from openrlhf_purm.model.importing import identify
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.onednn import fast_linears
 

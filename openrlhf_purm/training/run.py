@@ -12,6 +12,7 @@ import torch
 from transformers import SchedulerType
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from openrlhf_purm.data.files import split_sources
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.selection import training_pairs
 from openrlhf_purm.data.tally import Tally
@@ -97,8 +98,8 @@ def _check(config: TrainConfig) -> None:
         log.warning(f"the backbone is frozen, so there is no use for {unused}")
     if config.rm.feature_cache and not frozen:
         log.warning("there is no use for --rm.feature_cache without --rm.freeze_backbone")
-    for source in config.data.dataset.split(","):
-        next(read_pairs(source.strip(), config.data, config.data.dataset_split))
+    for source in split_sources(config.data.dataset):
+        next(read_pairs(source, config.data, config.data.dataset_split))
     if config.eval.dataset:
         next(read_pairs(config.eval.dataset, config.data, config.eval.split))
 

@@ -21,6 +21,9 @@ from openrlhf_purm.disk import drafted
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
 
+_CACHE_VERSION = 2
+"""Raise it when the same weights and tokens give other states, so that no cache of the old ones is read."""
+
 
 @dataclass(frozen=True)
 class PairStates:
@@ -93,7 +96,7 @@ def states_and_samples(model: RewardModel, pairs: Sequence[Pair]) -> tuple[PairS
 
 def _fingerprint(model: RewardModel) -> str:
     """Changes with the backbone's weights, type or pooling."""
-    digest = hashlib.sha256(f"{model.backbone.config.model_type} {model.config.pooling}".encode())
+    digest = hashlib.sha256(f"{_CACHE_VERSION} {model.backbone.config.model_type} {model.config.pooling}".encode())
     for tensor in (*model.backbone.parameters(), *model.backbone.buffers()):
         digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()[:16]
