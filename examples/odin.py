@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from openrlhf_purm.methods import Labels, Linear, Method, Prediction, register
+from openrlhf_purm.methods import Labels, Linear, Method, Prediction, preference_loss, register
 
 
 @register("odin")
@@ -32,7 +32,7 @@ class ODIN(Method):
         )
 
     def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
-        ranking = -F.logsigmoid(chosen.parts.sum(1) - rejected.parts.sum(1))
+        ranking = preference_loss(chosen.parts.sum(1) - rejected.parts.sum(1), labels.target)
         quality, length = torch.cat([chosen.parts, rejected.parts]).T
         tokens = labels.lengths.T.flatten().float()
         return ranking + self.length_weight * (correlation(quality, tokens).abs() - correlation(length, tokens))

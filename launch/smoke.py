@@ -59,7 +59,7 @@ first, lines = run_ppo(episodes=1), run_ppo(episodes=2)
 
 events = EventAccumulator(str(OUT / "ppo/tensorboard/smoke")).Reload()
 stale, moved = (abs(events.Scalars(f"train/{name}")[-1].value) for name in ("vllm_kl", "kl"))
-again = PenalizedReward(OUT / "rm")([line["prompt"] for line in lines], [line["response"] for line in lines])
+again = PenalizedReward(OUT / "rm")(lines)
 logged, rescored = torch.tensor([[line["reward"], new.reward] for line, new in zip(lines, again, strict=True)]).T
 error = float((logged - rescored).abs().mean() / logged.std())
 expected = [step + 1 for step in range(2 * STEPS) for _ in range(PROMPTS_PER_STEP * SAMPLES)]

@@ -1,11 +1,12 @@
 """Cuts a sequence into consecutive parts."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -13,6 +14,27 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
+
+
+def by_halves(
+    function: Callable[[Sequence[T]], U], items: Sequence[T], catching: type[Exception] = Exception
+) -> Iterator[tuple[slice, U | Exception]]:
+    """Calls `function` on the items. After an error it calls it on each half, down to the single items that fail.
+
+    Yields each part that worked with its result, and each item that failed with its error, in order.
+    """
+    waiting = [slice(0, len(items))]
+    while waiting:
+        part = waiting.pop()
+        try:
+            result: U | Exception = function(items[part])
+        except catching as error:
+            if part.stop - part.start > 1:
+                middle = (part.start + part.stop) // 2
+                waiting += [slice(middle, part.stop), slice(part.start, middle)]
+                continue
+            result = error
+        yield part, result
 
 
 def even_parts(sizes: Sequence[int], budget: int, most_items: int | None = None) -> list[slice]:

@@ -1,15 +1,16 @@
 """Writes files and models whole or not at all, and keeps two writers out of one folder."""
 
-import fcntl
 import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from openrlhf_purm.errors import UserError, require
 
@@ -80,18 +81,19 @@ def remove_model(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, name: str = ".lock") -> Iterator[None]:
-    """The lock ends with its process, however that ends. A file system that has no locks gives no protection."""
+    """The lock ends with its process, however that ends. The thread that holds it may take it again."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / name).open("w") as file:
-        with suppress(OSError):
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"a run is still going on in {folder}. Stop it, or choose another folder") from None
-        try:
-            yield
-        finally:
+    lock = FileLock((folder / name).resolve(), blocking=False, is_singleton=name == ".lock")
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"a run is still going on in {folder}. Stop it, or choose another folder") from None
+    try:
+        yield
+    finally:
+        if lock.lock_counter == 1:
             (folder / name).unlink(missing_ok=True)
+        lock.release()
 
 
 def _flush(path: Path) -> None:

@@ -65,9 +65,10 @@ def base(shared, chat_backbone, purm):
 
 
 @pytest.fixture(autouse=True)
-def untouched():
+def untouched(tmp_path_factory):
     """Commands change the environment and the path, and which tests share a process varies from run to run."""
-    with patch.dict(os.environ), patch.object(sys, "path", list(sys.path)):
+    state = {"XDG_STATE_HOME": str(tmp_path_factory.mktemp("state"))}  # Where a server keeps its penalty's state.
+    with patch.dict(os.environ, state), patch.object(sys, "path", list(sys.path)):
         yield
     while Watched.started:  # A run that a failed test left behind would starve the others.
         Watched.started.pop().terminate()

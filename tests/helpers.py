@@ -23,6 +23,7 @@ PURM = str(Path(sys.executable).with_name("purm"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-14m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ODIN = f"--plugin {ROOT / 'examples/odin.py'} --rm.method odin"
 
 GOOD = ["great", "wonderful", "kind", "clear"]
 BAD = ["awful", "rude", "broken", "wrong"]

@@ -73,7 +73,8 @@ class Watched:
 
 
 def scalars(out):
-    (events,) = (out / "tensorboard").iterdir()
+    """Of the last start: a resumed run writes a folder of its own."""
+    events = max((out / "tensorboard").iterdir(), key=lambda folder: folder.stat().st_mtime)
     accumulator = EventAccumulator(str(events)).Reload()
     return {tag: [event.value for event in accumulator.Scalars(tag)] for tag in accumulator.Tags()["scalars"]}
 
@@ -86,11 +87,9 @@ def checksum(folder):
 
 def assert_replays(model, out, **penalty):
     """The Python interface, fed the logged steps, gives the logged figures."""
-    core = PenalizedReward(model, **{"uncertainty": "drift", "drift_origin": ORIGIN} | penalty)
-    assert any(line["uncertainty"] for line in RunLog(out).samples)
+    core = PenalizedReward(model, **penalty or {"uncertainty": "drift", "drift_origin": ORIGIN})
+    assert any(line["penalty"] for line in RunLog(out).samples)
     for _, lines in RunLog(out).samples.steps():
-        rewards = core(lines, step=True)
-        for name in ("proxy_reward", "uncertainty", "penalty"):
-            assert [line[name] for line in lines] == pytest.approx(
-                [getattr(r, name) for r in rewards], abs=2e-3, rel=1e-3
-            )
+        for line, reward in zip(lines, core(lines, step=True), strict=True):
+            expected = {name: value for name, value in reward.figures().items() if name != "reward"}
+            assert {name: line[name] for name in expected} == pytest.approx(expected, abs=2e-3, rel=1e-3)

@@ -9,7 +9,7 @@ from benchmarks.hacking.arms import ARMS, DEFAULT, DEFAULT_ARM
 from benchmarks.hacking.plan import PLANS
 from benchmarks.hacking.results import Results
 from openrlhf_purm.cli.flags import parse, parse_known
-from openrlhf_purm.ppo.config import PPOConfig
+from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.training.config import TrainConfig
 from tests.helpers import ROOT, call
 

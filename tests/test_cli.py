@@ -11,9 +11,9 @@ from tyro._docstrings import get_field_docstring
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.cli.flags import parse, parse_known
 from openrlhf_purm.cli.main import COMMANDS
-from openrlhf_purm.ppo.config import PPOConfig
+from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.training.config import TrainConfig
-from tests.helpers import PURM, call, shell, write_jsonl
+from tests.helpers import PURM, ROOT, call, shell, write_jsonl
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
@@ -93,7 +93,8 @@ def test_ppo_hands_other_flags_to_openrlhf_whether_typed_or_from_a_file(tmp_path
     line += " --ckpt.output_dir o --actor.adam.lr=1e-6"
     config, rest = parse_known(PPOConfig, "ppo", line.split(), "reward")
     penalty = config.penalty
-    assert (penalty.uncertainty, penalty.window, penalty.weight, penalty.raw_units) == ("overlap", 10**6, 10, True)
+    assert (penalty.uncertainty, penalty.weight, penalty.raw_units) == ("overlap", 10, True)
+    assert penalty.options == {"window": "1000000"}
     assert rest == ["--reward.clip_range", "-5", "5", "--train.colocate_all", "--actor.adam.lr=1e-6"]
 
 
@@ -107,7 +108,8 @@ TRAIN = "train --model.model_name_or_path {base} --ckpt.output_dir {tmp}/out --d
         ("score {rm} missing.jsonl", "missing.jsonl does not exist"),
         ("score {rm} {pairs}", "line 1: there is no `response`"),
         ("score {rm} {pairs} --penalty.weight -1", "--penalty.weight"),
-        ("score {rm} {pairs} --penalty.uncertainty drift", "follows a run"),
+        ("score {rm} {run}/samples.jsonl --penalty.uncertainty drift", "needs a training run"),
+        ("score {rm} {run}/samples.jsonl --penalty.wieght 1", "there is no flag --penalty.wieght"),
         ("score {rm} {pairs} --preset mine", "--preset mine is unknown"),
         ("eval {base} {pairs}", "has no reward head"),
         ("eval {tmp}/nothing {pairs}", "/nothing"),
@@ -122,7 +124,9 @@ TRAIN = "train --model.model_name_or_path {base} --ckpt.output_dir {tmp}/out --d
     ],
 )
 def test_a_mistake_gets_a_few_lines_that_name_it(line, cause, purm, chat_backbone, pairs_file, tmp_path):
-    done = shell(line.format(rm=purm, base=chat_backbone, pairs=pairs_file, tmp=tmp_path))
+    done = shell(
+        line.format(rm=purm, base=chat_backbone, pairs=pairs_file, tmp=tmp_path, run=ROOT / "tests/formats/run-1")
+    )
     assert done.returncode != 0 and done.stdout == ""
     assert cause in done.stderr
     assert "Traceback" not in done.stderr and len(done.stderr.splitlines()) < 15

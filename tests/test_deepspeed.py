@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.errors import UserError
-from tests.helpers import PURM, launcher_environment, means, train_rm, weights
+from tests.helpers import ODIN, PURM, launcher_environment, means, train_rm, weights
 
 FLAGS = "--adam.lr 1e-3 --adam.eps 1e-4 --train.batch_size 24 --train.batch_tokens 200 --logger.logging_steps 1"
 PROMPTS, RESPONSES = ["Hi", "Why?"], ["great kind", "so awful"]
@@ -37,7 +37,7 @@ def curve(folder, tag="train/loss"):
     ("stage", "both", "engine"),
     [
         (1, "--rm.method brme", ""),
-        (2, "--rm.method purm", ""),
+        (2, ODIN, ""),
         (3, "--rm.method purm", "--model.gradient_checkpointing_enable"),
         (3, "--rm.method grm --ds.lora.rank 4", "--ds.adam_offload"),
     ],

@@ -19,9 +19,9 @@ from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.disk import staged
 from openrlhf_purm.errors import UserError
-from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.ppo.cpu import private_copy
 from openrlhf_purm.reward.gold import Gold
-from openrlhf_purm.serving.blocks import Blocks
+from openrlhf_purm.serving.state_file import StateFile
 from tests.helpers import ROOT, call, shell, train_rm, weights
 
 RUN = ROOT / "tests/formats/run-1"
@@ -120,18 +120,20 @@ def test_damaged_cached_features_are_computed_again(chat_backbone, pairs_file, t
     torch.testing.assert_close(weights(train_rm(chat_backbone, pairs_file, tmp_path / "second", flags)), first)
 
 
-def test_a_servers_state_file_is_not_replaced_if_it_cannot_be_used(purm, tmp_path):
-    excess, drift = (PenalizedReward(purm, uncertainty=name).penalty for name in ("excess", "drift"))
-    Blocks(drift, 4, file := tmp_path / "state")
+def test_a_servers_state_file_is_not_replaced_if_it_cannot_be_used(purm, bt, tmp_path):
+    excess, drift = (PenalizedReward(purm, uncertainty=name).pipeline for name in ("excess", "drift"))
+    StateFile(drift, file := tmp_path / "state", 0, fresh=False)
     saved = file.read_bytes()
-    with pytest.raises(UserError, match="another penalty than excess"):
-        Blocks(excess, 4, file)
+    for other in (excess, PenalizedReward(bt, uncertainty="drift").pipeline):
+        with pytest.raises(UserError, match=r"another reward model, or to another penalty.*--fresh_state"):
+            StateFile(other, file, 0, fresh=False)
     assert file.read_bytes() == saved
-    save_file({"mean": drift.uncertainty.state["mean"] + 1}, file)  # As release 0.1.0 wrote it.
-    assert Blocks(drift, 4, file).penalty.uncertainty.state["mean"].all()
+    save_file({"mean": torch.ones(32), "centre": torch.ones(32), "seen": torch.tensor(200)}, file)  # Format 1.
+    assert StateFile(drift, file, 0, fresh=False).pipeline.state_dict()["0.uncertainty.mean"].all()
     os.truncate(file, 20)
     with pytest.raises(UserError, match="is damaged"):
-        Blocks(drift, 4, file)
+        StateFile(drift, file, 0, fresh=False)
+    StateFile(excess, file, 0, fresh=True)
 
 
 def test_gold_lets_a_failed_gpu_end_its_process():
@@ -149,12 +151,11 @@ def test_the_openrlhf_copy_is_whole_after_a_kill_and_with_several_processes_at_o
         "PURM_OPENRLHF_WHEEL": str(private_copy._wheel(tmp_path)),
         "PIP_NO_INDEX": "1",
     }
-    # The last word marks it as one of our commands, which start without torch.
-    prepare = ["from openrlhf_purm.ppo.private_copy import prepare; prepare()", "openrlhf_purm.cli."]
+    prepare = "from openrlhf_purm.ppo.cpu.private_copy import prepare; prepare()"
     killed = "import os, patch_ng; patch_ng.PatchSet.apply = lambda *_, **__: os.kill(os.getpid(), 9)\n"
 
     def start(first=""):
-        return subprocess.Popen([sys.executable, "-c", first + prepare[0], prepare[1]], env=os.environ | settings)
+        return subprocess.Popen([sys.executable, "-c", first + prepare], env=os.environ | settings)
 
     assert start(killed).wait() == -signal.SIGKILL
     assert list(cache.rglob("*.py")) and not list(cache.glob("openrlhf-*"))

@@ -15,6 +15,7 @@ from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods import METHODS, Labels, Prediction, build_method
 from openrlhf_purm.training.objective import Objective
+from openrlhf_purm.training.whole_step import couples_pairs
 from tests.helpers import MINILM, ROOT, call, preference_rows, shell, train_rm, write_jsonl
 
 FINETUNE = "--adam.lr 3e-3 --train.batch_size 16 --train.max_epochs 3"
@@ -39,9 +40,9 @@ def test_every_method_learns_saves_and_rewards(method, frozen, chat_backbone, ra
     train_rm(MINILM if frozen else chat_backbone, rated, tmp_path, f"--rm.method {method} {options} {flags}")
     assert json.loads(call(f"eval {tmp_path} {test_file} --json")[0])[test_file]["accuracy"] > 0.9
     for uncertainty in ("posterior", "drift"):
-        kind, unkind = PenalizedReward(tmp_path, uncertainty=uncertainty, weight=1e-3, drift_origin=0)(
-            ["Question 1?"] * 2, ["so great kind clear", "so awful rude wrong"], step=True
-        )
+        core = PenalizedReward(tmp_path, uncertainty=uncertainty, weight=1e-3, drift_origin=0)
+        for _ in range(2):
+            kind, unkind = core(["Question 1?"] * 2, ["so great kind clear", "so awful rude wrong"], step=True)
         assert kind.reward > unkind.reward and kind.uncertainty != unkind.uncertainty
 
 
@@ -53,6 +54,25 @@ def loss(name, gap, options=None, target=1.0, margin=0.0):
 
 def nll(gap):
     return math.log1p(math.exp(-gap))
+
+
+@pytest.mark.parametrize("name", ["bt", "margin", "label-smoothing", "inform"])
+@pytest.mark.parametrize("target", [0.5, 0.8, 0.0])
+def test_a_tie_or_a_soft_label_is_not_trained_as_a_win(name, target):
+    smoothed = 0.1 + 0.8 * target if name == "label-smoothing" else target
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(torch.tensor(0.7), torch.tensor(smoothed))
+    assert loss(name, 0.7, target=target) == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_no_method_of_ours_pays_for_the_whole_step_and_a_tie_has_no_favourite(name):
+    head = build_method(name, 4, {}).eval()
+    assert not couples_pairs(head, 4 * head.backbones)
+    for parameter in head.parameters():
+        parameter.data.normal_(std=0.1)
+    hidden = torch.randn(6, 2, 4 * head.backbones)
+    ties = Labels(torch.full((6,), 0.5), torch.zeros(6), torch.ones(6, 2), torch.arange(6))
+    assert head.objective(hidden, ties).item() == pytest.approx(head.objective(hidden.flip(1), ties).item())
 
 
 def test_the_losses_of_the_linear_baselines():

@@ -15,7 +15,7 @@ from openrlhf_purm import PenalizedReward, RewardModel
 from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.ppo.cpu import private_copy
 from tests.backbones import tiny_config
 from tests.families import byte_tokenizer, save_model
 from tests.helpers import MINILM, PYTHIA, SMOL, call, means, save_backbone, train_rm
@@ -73,9 +73,8 @@ def assert_imports(folder, expected, pairs_file, tmp_path, purm, two_outputs=Non
     reading = f"--reward.two_outputs {two_outputs}" if two_outputs else ""
     call(f"calibrate {folder} {pairs_file} --out {tmp_path / 'calibrated'} {reading}")
     for uncertainty in ("posterior", "drift"):
-        rewards = PenalizedReward(tmp_path / "calibrated", uncertainty=uncertainty, raw_units=True, drift_origin=0)(
-            PROMPTS, RESPONSES, step=True
-        )
+        core = PenalizedReward(tmp_path / "calibrated", uncertainty=uncertainty, raw_units=True, drift_origin=0)
+        rewards = [core(PROMPTS, RESPONSES, step=True) for _ in range(2)][1]
         assert [reward.proxy_reward for reward in rewards] == pytest.approx(gold, abs=1e-5)
         assert len({reward.uncertainty for reward in rewards}) == 3
     return RewardModel.from_pretrained(tmp_path / "calibrated")

@@ -15,8 +15,8 @@ from transformers import AutoTokenizer
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import ROOT, call, read_jsonl, server, shell
-from tests.ppo_helpers import DRIFT, PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
+from tests.helpers import ROOT, call, read_jsonl, server, shell, write_jsonl
+from tests.ppo_helpers import DRIFT, ORIGIN, PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
 
 STEPS = 3
 
@@ -62,7 +62,7 @@ def test_openrlhf_trained_on_r_minus_lambda_u(run):
 
 def test_the_penalty_followed_the_training_samples_alone(run, purm):
     assert len(run.spy) > STEPS * PROMPTS * SAMPLES  # Evaluation ran.
-    assert_replays(purm, run.out, weight=4)
+    assert_replays(purm, run.out, uncertainty="drift", drift_origin=ORIGIN, weight=4)
 
 
 def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
@@ -112,10 +112,13 @@ def test_both_doors_give_the_same_rewards(run, purm, chat_backbone, tmp_path):
     assert reply["extra_logs"]["rule_reward"] == request["labels"]
 
 
-def test_an_earlier_run_is_not_replaced(run, purm, tmp_path):
+def test_an_earlier_run_is_not_replaced(run, purm, bt, tmp_path):
+    other = write_jsonl(tmp_path / "a.jsonl", [{"input": "Hi", "label": 1}])
     for flags, cause in {
         "": "holds another run",
         "--ckpt.load_enable --penalty.weight 3": "has another penalty",
+        f"--ckpt.load_enable --reward.model_name_or_path {bt}": "has another reward_model",
+        f"--ckpt.load_enable --data.prompt_dataset {other}": "the data has changed",
         f"--ckpt.load_enable --gold.model_name_or_path {purm}": "has another gold_model",
     }.items():
         with pytest.raises(UserError, match=cause):

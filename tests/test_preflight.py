@@ -12,9 +12,8 @@ from openrlhf_purm.cli.flags import parse_known
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.ppo.checkpoints import Best
 from openrlhf_purm.ppo.cluster import Cluster, check_version
-from openrlhf_purm.ppo.config import PPOConfig
-from openrlhf_purm.ppo.placement import Node, shortage
-from openrlhf_purm.reward.run_log import RunLog
+from openrlhf_purm.ppo.plan.config import PPOConfig
+from openrlhf_purm.ppo.plan.placement import Node, shortage
 from tests.helpers import call, write_jsonl
 
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
@@ -23,22 +22,20 @@ GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
 @pytest.fixture
 def read(base, tmp_path):
     Cluster.prepare(None)
-    from openrlhf_purm.ppo.arguments import read_arguments
+    from openrlhf_purm.ppo.openrlhf.job import Job
 
     def read(flags):
         config, rest = parse_known(PPOConfig, "ppo", shlex.split(f"{base} --ckpt.output_dir {tmp_path} {flags}")[1:])
-        return config, read_arguments(config, rest, cuda=False)
+        return Job(config, rest, cuda=False)
 
     return read
 
 
 @pytest.fixture
 def prompts(read, tmp_path):
-    from openrlhf_purm.ppo.prompts import read_prompts
-
     def prompts(name, content, flags):
         (tmp_path / name).write_text(content, "utf-8")
-        return read_prompts(read(f"--data.prompt_dataset {tmp_path / name} {flags}")[1]).training
+        return read(f"--data.prompt_dataset {tmp_path / name} {flags}").read_data().training
 
     return prompts
 
@@ -59,26 +56,6 @@ def prompts(read, tmp_path):
 def test_excess_brings_its_kl_term_and_all_else_keeps_openrlhfs(base, tmp_path, flags, kl):
     (plan,) = call(f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} {flags} --dry-run")
     assert json.loads(plan)["kl"] == kl
-
-
-def test_a_run_of_release_0_1_resumes_with_the_changelogs_flags_and_its_own_kl(base, purm, chat_backbone, tmp_path):
-    penalty = {
-        "uncertainty": "drift",
-        "weight": 0.05,
-        "raw_units": False,
-        "window": 0,
-        "drift_rate": 0.2,
-        "drift_origin": 0,
-    }
-    RunLog(tmp_path).describe(method="purm", penalty=penalty, kl=0.02, policy=chat_backbone, reward_model=purm)
-    for role in ("_actor", "_critic"):
-        (folder := tmp_path / "checkpoints" / role / "global_step2").mkdir(parents=True)
-        (folder / "metric.json").touch()
-    line = f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} --ckpt.load_enable --dry-run"
-    with pytest.raises(UserError, match=r"another penalty.*'drift'.*0\.05"):
-        call(line)
-    plan = json.loads(*call(f"{line} --penalty.uncertainty drift --penalty.weight 0.05 --penalty.drift_origin 0"))
-    assert (plan["resumes_from"], plan["kl"]) == (2, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -132,9 +109,8 @@ def test_a_dry_run_gives_the_plan_and_changes_nothing(base, bt, tmp_path):
 
 
 def test_settings_that_are_chosen_for_the_user(read):
-    config, args = read(
-        "--reward.normalize_enable --ckpt.max_num 1 --logger.wandb.key s3cret --reward.gpus_per_worker 2"
-    )
+    job = read("--reward.normalize_enable --ckpt.max_num 1 --logger.wandb.key s3cret --reward.gpus_per_worker 2")
+    config, args = job.plan.config, job._args
     assert args.reward.clip_range[1] == float("inf") and not args.reward.normalize_enable and args.ckpt.max_num == 2
     assert args.logger.wandb.key == "s3cret" and "s3cret" not in str(args)
     assert config.reward.device == "sharded"
@@ -153,7 +129,7 @@ def test_settings_that_are_chosen_for_the_user(read):
     ],
 )
 def test_whether_a_run_fits(read, flags, nodes, cause):
-    problem = shortage(*read(flags), [Node(*node) for node in nodes])
+    problem = shortage(read(flags).plan, [Node(*node) for node in nodes])
     assert cause in problem if cause else problem is None
 
 
@@ -207,13 +183,11 @@ def test_a_label_is_never_retyped(prompts, name, content, labels):
 def test_mixed_prompts_come_in_the_order_of_openrlhfs_own_loader(read, tmp_path):
     from openrlhf.datasets.utils import blending_datasets
 
-    from openrlhf_purm.ppo.prompts import read_prompts
-
     files = [write_jsonl(tmp_path / f"{n}.jsonl", [{"input": f"{n} {i}"} for i in range(n)]) for n in (5, 40)]
-    _, args = read(f"--data.prompt_dataset {','.join(files)} --data.prompt_probs 0.25,0.75 --data.max_samples 30")
+    job = read(f"--data.prompt_dataset {','.join(files)} --data.prompt_probs 0.25,0.75 --data.max_samples 30")
     quiet = SimpleNamespace(print=str, is_rank_0=bool)
-    expected = blending_datasets(args.data.prompt_dataset, "0.25,0.75", quiet, args.train.seed, 30)["input"][:30]
-    assert [prompt.messages[0].content for prompt in read_prompts(args).training] == expected
+    expected = blending_datasets(",".join(files), "0.25,0.75", quiet, 42, 30)["input"][:30]
+    assert [prompt.messages[0].content for prompt in job.read_data().training] == expected
 
 
 @pytest.mark.parametrize(

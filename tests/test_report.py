@@ -92,10 +92,12 @@ def test_a_short_demo(tmp_path):
     done = shell(f"demo --out {tmp_path} --steps 2 --pairs 32")
     assert done.stdout.strip() == str(tmp_path / "report.html"), done.stderr
     page = (tmp_path / "report.html").read_text()
-    assert "purm, excess, λ = 0, KL 0." in page and "purm, excess, λ = 0.2, KL 0.04" in page
+    assert "shaping excess with weight 0, KL 0." in page and "shaping excess with weight 0.2, KL 0.04" in page
     without, penalized = (read_jsonl(tmp_path / name / "samples.jsonl") for name in ("no-penalty", "penalty"))
     assert len(without) == len(penalized) == 64
     assert all(line["penalty"] == 0 for line in without)
-    assert all(line["penalty"] == 0.2 * line["uncertainty"] for line in penalized)
+    assert all(
+        line["reward"] == line["proxy_reward"] - line["penalty"] and line["uncertainty"] > 0 for line in penalized
+    )
     # They share a seed. Rounding, which depends on how requests happen to be batched, can still change a draw.
     assert len({line["response"] for line in without[:32]} & {line["response"] for line in penalized[:32]}) > 16

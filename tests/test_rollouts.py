@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from openrlhf_purm.errors import UserError
-from openrlhf_purm.ppo import private_copy
-from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
+from openrlhf_purm.ppo.cpu import private_copy
+from openrlhf_purm.ppo.cpu.sampling import Sampler, SamplingParams
 from tests.helpers import PYTHIA
 
 TEXTS = ["The movie was", "Once upon a time, in a land far away, there", "The movie was"]

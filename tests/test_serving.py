@@ -1,7 +1,10 @@
 """A real `purm serve` on loopback."""
 
 import asyncio
+import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import time
@@ -9,13 +12,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from openrlhf_purm import PenalizedReward
-from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.integrations import verl
+from openrlhf_purm.ppo.cpu import private_copy
+from openrlhf_purm.serving.protocol import MAX_VALUES, count_values
 from openrlhf_purm.serving.reward_func import RewardServiceError, reward_func
 from openrlhf_purm.serving.server import raise_file_limit
 from tests.helpers import SMOL, server, shell
+from tests.test_other_tools import classifier, logits
 
 PROMPT = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
@@ -98,11 +106,12 @@ def test_2048_connections_at_once_ten_times_over_through_openrlhfs_own_client(cl
         (b'{"query": ["' + b"a" * 3_000_000 + b'"]}', 400, "the limit is"),
         (b'{"query": [' + b'"",' * 9000 + b'""]}', 413, "at most 8,192 samples"),
         (b'{"query": ["a"], "labels": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", 400, "recursion limit"),
-        (b'{"query": [' + b"1," * 1_000_000 + b"1]}", 400, "query.0"),
+        (b'{"query": [' + b"1," * 900_000 + b"1]}", 400, "query.0"),
+        (b'{"query": ["a"], "labels": [[' + b"[]," * 10_000_000 + b"1]]}", 400, "over 1,000,000 JSON values"),
         (b'{"query": ["\xff"]}', 400, "Invalid JSON"),
         (b" " * (65 * 2**20), 413, "over 64 MiB"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_request_is_refused_and_the_server_goes_on(client, body, status, cause):
     reply = client.post("/get_reward", content=body)
@@ -110,18 +119,89 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(client, body, status, c
     assert ask(client, ["fine"]).status_code == 200
 
 
-def test_drift_advances_in_blocks_however_requests_are_split_and_outlives_a_restart(purm, tmp_path):
-    responses, found = [f"great {number}" for number in range(10)], []
-    flags = f"--reward.model_name_or_path {purm} --penalty.uncertainty drift --block_size 4 --state_file {tmp_path}/s"
-    flags += " --penalty.drift_origin 4"
-    for parts in ((responses[:3], responses[3:8]), (responses[8:],)):
-        with server(flags) as client:
-            found += [value for part in parts for value in ask(client, part).json()["rewards"]]
-    core, expected = PenalizedReward(purm, uncertainty="drift", drift_origin=4), []
-    for block in (responses[:4], responses[4:8], responses[8:]):
-        expected += [reward.reward for reward in core(["Hi"] * len(block), block)]
-        core(["Hi"] * len(block), block, step=True)
-    assert found == pytest.approx(expected, abs=1e-4)
+def test_classify_answers_as_vllm_does_for_verls_request(client, purm):
+    """verl 0.10 writes the conversation with the reward model's template, and reads `data[-1].probs[-1]`."""
+    messages = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    text = AutoTokenizer.from_pretrained(purm).apply_chat_template(messages, tokenize=False)
+    expected = PenalizedReward(purm)([messages])[0].reward
+    for body, count in (({"input": text}, 1), ({"input": [text, text]}, 2), ({"messages": messages}, 1)):
+        reply = client.post("/classify", json={"model": "rm", "use_activation": False} | body).json()
+        assert reply.keys() == {"id", "object", "created", "model", "data", "usage"}
+        one = {"label": "reward", "probs": [pytest.approx(expected, abs=1e-4)], "num_classes": 1}
+        assert reply["data"] == [one | {"index": index} for index in range(count)]
+        assert reply["usage"]["prompt_tokens"] == count * len(AutoTokenizer.from_pretrained(purm)(text).input_ids)
+    assert client.post("/classify", json={"model": "rm"}).status_code == 400
+
+
+def test_verls_compute_score(client, purm, monkeypatch):
+    monkeypatch.setenv("PURM_URL", f"{client.base_url}/get_reward")
+    row = {"data_source": "chat", "solution_str": "kind", "ground_truth": None}
+    found = verl.compute_score(**row, extra_info={"prompt": "Hi", "num_turns": None})
+    (expected,) = PenalizedReward(purm)(["Hi"], ["kind"])
+    assert (found["score"], found["uncertainty"]) == pytest.approx((expected.reward, expected.uncertainty), abs=1e-4)
+    with pytest.raises(KeyError, match="needs the prompt"):
+        verl.compute_score(**row, extra_info={})
+
+
+def upload(client, body, announced=None):
+    connection = socket.create_connection((client.base_url.host, client.base_url.port))
+    head = f"POST /get_reward HTTP/1.1\r\nHost: test\r\nContent-Length: {announced or len(body)}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+def metric(client, name):
+    return float(re.search(rf"^{name} (\S+)", client.get("/metrics").text, re.M)[1])
+
+
+def test_abandoned_and_stalled_requests_give_up_their_place(purm, tmp_path):
+    (tmp_path / "gold.py").write_text(
+        "import time\ndef score(samples):\n    time.sleep(0.2)\n"
+        f"    open({str(tmp_path / 'seen')!r}, 'a').write('.' * len(samples))\n"
+        "    return [0] * len(samples)"
+    )
+    flags = f"--reward.model_name_or_path {purm} --gold.model_name_or_path {tmp_path / 'gold.py'}"
+    with server(f"{flags} --limit.upload_seconds 2 --limit.body_mib 2 --limit.queued_mib 2") as client:
+        assert ask(client, ["ready"]).status_code == 200
+        with upload(client, json.dumps({"query": [f"answer {n}" for n in range(8192)]}).encode()):
+            while not metric(client, "purm_queued_samples"):
+                time.sleep(0.01)
+        while metric(client, "purm_queued_samples"):
+            time.sleep(0.01)
+        assert ask(client, ["next"]).status_code == 200
+        assert len((tmp_path / "seen").read_text()) < 2000 and metric(client, "purm_samples_total") == 2
+
+        with upload(client, b" " * (2**21 - 10), announced=2**21) as stalled:
+            assert stalled.recv(100).startswith(b"HTTP/1.1 408")
+            assert ask(client, ["after"]).status_code == 200
+        with upload(client, b"{", announced=99):
+            client.process.terminate()
+            assert client.process.wait(60) == 0
+
+
+def test_a_long_request_does_not_end_the_server_and_a_model_with_no_calibration_is_served(tmp_path):
+    model, tokenizer = classifier(tmp_path, "llama", SMOL)
+    (tmp_path / "slow.py").write_text(
+        "import time\nfrom openrlhf_purm import RewardModel\nforward = RewardModel.forward\n"
+        "RewardModel.forward = lambda *arguments: time.sleep(0.25) or forward(*arguments)"
+    )
+    flags = f"--plugin {tmp_path / 'slow.py'} --reward.batch_tokens 16 --limit.batch_seconds 4"
+    with server(f"--reward.model_name_or_path {tmp_path} {flags}") as client:
+        conversations = [
+            [{"role": "user", "content": f"{n}," * 40}, {"role": "assistant", "content": "a"}] for n in range(24)
+        ]
+        start, reply = time.monotonic(), client.post("/get_reward", json={"messages": conversations}).json()
+    assert time.monotonic() - start > 4 and "uncertainty" not in reply["extra_logs"]
+    expected = logits(model, tokenizer, tokenizer.apply_chat_template(conversations, tokenize=False))
+    assert reply["rewards"] == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+
+
+@given(st.recursive(st.text('",[{\\a') | st.none(), st.lists, max_leaves=8))
+def test_values_are_counted_outside_strings_only(value):
+    def count(value):
+        return max(1, len(value)) + sum(map(count, value)) if isinstance(value, list) else 0
+
+    assert count_values(bytearray(json.dumps(value).encode().ljust(MAX_VALUES + 1))) == count(value)
 
 
 def test_an_open_address_needs_a_token(purm):

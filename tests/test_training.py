@@ -18,7 +18,7 @@ from openrlhf_purm.errors import UserError
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.run import train
-from tests.helpers import means, train_rm, weights
+from tests.helpers import ODIN, means, train_rm, weights
 
 PROMPTS, RESPONSES = ["Hi", "Why?"], ["great kind", "so awful"]
 FINETUNE = "--adam.lr 3e-3 --train.batch_size 16 --train.max_epochs 3"
@@ -32,8 +32,9 @@ def test_the_backbone_changes_unless_it_is_frozen(frozen, chat_backbone, pairs_f
     assert torch.equal(before.get_input_embeddings().weight, after.get_input_embeddings().weight) == frozen
 
 
-def test_how_a_step_is_split_into_passes_does_not_change_it(chat_backbone, pairs_file, tmp_path):
-    flags = "--adam.lr 1e-3 --adam.eps 1e-4 --train.batch_size 32"
+@pytest.mark.parametrize("method", ["", ODIN], ids=["a loss for each pair", "ODIN's correlation"])
+def test_how_a_step_is_split_into_passes_does_not_change_it(method, chat_backbone, pairs_file, tmp_path):
+    flags = f"--adam.lr 1e-3 --adam.eps 1e-4 --train.batch_size 32 {method}"
     whole = train_rm(chat_backbone, pairs_file, tmp_path / "a", f"{flags} --train.batch_tokens 100000")
     for name, split in {
         "b": "--train.batch_tokens 200",
@@ -64,7 +65,7 @@ def test_scores_and_statistics_survive_saving(flags, chat_backbone, pairs_file, 
     assert means(after, PROMPTS, RESPONSES) == pytest.approx(means(before, PROMPTS, RESPONSES), abs=1e-6)
     torch.testing.assert_close(vars(after.calibration), vars(before.calibration), atol=0, rtol=0)
     assert {parameter.dtype for parameter in after.head.parameters()} == {torch.float32}
-    assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".json", ".jinja"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".json", ".jinja", ".md"}
     assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 1
 
 
@@ -104,7 +105,7 @@ def test_a_folder_with_a_model_is_refused_unless_overwritten_and_other_files_sta
         train_rm(chat_backbone, pairs_file, out, "--rm.freeze_backbone")
     with pytest.raises(UserError, match="already holds a model"):
         train_rm(chat_backbone, pairs_file, out, "--ckpt.load_enable")
-    with pytest.raises(UserError, match="not a reward model"):
+    with pytest.raises(UserError, match="not a reward model of ours"):
         train_rm(chat_backbone, pairs_file, chat_backbone, "--rm.freeze_backbone --ckpt.overwrite")
     train_rm(chat_backbone, pairs_file, out, "--rm.freeze_backbone --rm.method bt --ckpt.overwrite")
     assert RewardModel.from_pretrained(out).config.method == "bt"

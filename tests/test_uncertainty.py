@@ -3,7 +3,6 @@
 import asyncio
 from statistics import fmean, stdev
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,11 +12,8 @@ from openrlhf_purm import PenalizedReward, RewardModel, Sample
 from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.methods.base import Prediction
-from openrlhf_purm.model.score import Score
 from openrlhf_purm.reward.batcher import Batcher
-from openrlhf_purm.reward.config import PenaltyConfig
 from openrlhf_purm.reward.gold import Gold
-from openrlhf_purm.reward.penalty import Penalty
 from openrlhf_purm.uncertainty.calibration import Calibration
 from openrlhf_purm.uncertainty.drift import Drift, distance
 from openrlhf_purm.uncertainty.overlap import Overlap, bhattacharyya
@@ -51,7 +47,7 @@ def test_posterior_is_the_laplace_approximation_of_the_last_layer():
 
 
 def test_drift_is_the_whitened_product_with_a_running_mean():
-    drift, first, second = Drift(CALIBRATION, rate=0.2), predictions(8, 1, shift=1), predictions(8, 2, shift=2)
+    drift, first, second = Drift(CALIBRATION, drift_origin=0), predictions(8, 1, shift=1), predictions(8, 2, shift=2)
     assert drift(first).tolist() == [0] * 8
     drift.observe(first)
     drift.observe(second)
@@ -104,7 +100,8 @@ def test_on_its_training_data_r_is_standard_and_u_averages_one(purm, pairs_file,
 
 @pytest.mark.parametrize("uncertainty", ["posterior", "std", "overlap", "drift"])
 def test_the_reward_is_r_minus_lambda_u_and_u_varies_within_a_prompt(purm, uncertainty):
-    rewards = PenalizedReward(purm, uncertainty=uncertainty, weight=0.7, drift_origin=0)(PROMPTS, RESPONSES, step=True)
+    core = PenalizedReward(purm, uncertainty=uncertainty, weight=0.7, drift_origin=0)
+    rewards = [core(PROMPTS, RESPONSES, step=True) for _ in range(2)][1]
     assert len({reward.uncertainty for reward in rewards}) == 3
     for reward in rewards:
         assert reward.penalty == 0.7 * reward.uncertainty
@@ -113,9 +110,9 @@ def test_the_reward_is_r_minus_lambda_u_and_u_varies_within_a_prompt(purm, uncer
 
 def test_only_a_step_moves_a_penalty_that_follows_the_run(purm):
     core = PenalizedReward(purm, uncertainty="drift", drift_origin=0)
-    stepped = core(PROMPTS, RESPONSES, step=True)
-    assert core(PROMPTS, RESPONSES) == core(PROMPTS, RESPONSES) == stepped
-    assert core(PROMPTS, RESPONSES, step=True) != stepped
+    before = core(PROMPTS, RESPONSES)
+    assert core(PROMPTS, RESPONSES) == core(PROMPTS, RESPONSES, step=True) == before
+    assert core(PROMPTS, RESPONSES) != before
 
 
 def test_raw_units(purm):
@@ -181,7 +178,7 @@ def test_drift_from_the_first_rollouts_ignores_where_they_lie(purm):
     first, later = torch.randn(2, 8, len(calibration.centre), generator=torch.Generator().manual_seed(0))
 
     def charged(offset):
-        drift, found = Drift(calibration, rate=0.5, origin=8), []
+        drift, found = Drift(calibration, drift_rate=0.5, drift_origin=8), []
         for features in (first[:3], first[3:], later):
             drift.observe(prediction := Prediction(features[:, 0], features + offset))
             found.append(drift(prediction))
@@ -192,37 +189,6 @@ def test_drift_from_the_first_rollouts_ignores_where_they_lie(purm):
     torch.testing.assert_close(near[2], far[2], rtol=1e-3, atol=1e-2)
     z = (later - first.mean(0)) @ calibration.covariance_root.T
     torch.testing.assert_close(near[2], z @ z.mean(0) / 2, rtol=1e-3, atol=1e-2)
-
-
-def test_excess_starts_from_the_first_step_and_peaks_where_it_says(purm):
-    calibration = RewardModel.from_pretrained(purm).calibration
-    penalty = Penalty(calibration, PenaltyConfig("excess"))
-
-    def scores(means):
-        return [
-            Score(r, float(calibration.reward_mean + r * calibration.reward_std), None, np.ones(1), 0, 0) for r in means
-        ]
-
-    assert [one.uncertainty for one in penalty(scores([-9, 2, 3, 5]))] == pytest.approx([0, 0, 1, 9], abs=1e-4)
-    for step in ([4, 6], [100]):
-        penalty.observe(scores(step))
-    assert [one.uncertainty for one in penalty(scores([5, 7, 9]))] == pytest.approx([0, 0, 4], abs=1e-4)
-    best = max(penalty(scores([n / 4 for n in range(60)])), key=lambda one: one.reward)
-    assert best.proxy_reward == 5 + 2 + 1 / (2 * 0.2)
-
-
-def test_drifts_settings_are_not_silently_ignored():
-    with pytest.raises(UserError, match=r"need --penalty\.uncertainty drift"):
-        PenaltyConfig(drift_rate=0.5)
-
-
-def test_a_state_saved_without_an_origin_goes_on_from_the_training_data():
-    earlier, later, new = Drift(CALIBRATION, rate=0.2), Drift(CALIBRATION, rate=0.2, origin=128), predictions(8, 2)
-    earlier.observe(predictions(8, 1, shift=1))
-    later.restore(earlier.state)
-    for drift in (earlier, later):
-        drift.observe(new)
-    assert later(new).tolist() == earlier(new).tolist() != [0] * 8
 
 
 def test_the_distance_of_a_noisy_mean(purm):
@@ -237,3 +203,9 @@ def test_one_bad_sample_leaves_one_gap_in_gold():
     samples = [Sample((), str(number)) for number in range(512)]
     found = Gold(lambda samples: [1 / (int(sample.response) - 300) for sample in samples])(samples)
     assert [index for index, value in enumerate(found) if value is None] == [300] and found[301] == 1
+
+
+def test_gold_may_decline_a_sample_without_being_asked_again():
+    asked = []
+    found = Gold(lambda samples: asked.append(len(samples)) or [None, *range(15)])([Sample((), "a")] * 16)
+    assert (asked, found) == ([16], [None, *range(15)])

@@ -25,7 +25,7 @@ from openrlhf_purm.chunks import chunks
 from openrlhf_purm.cli import train_rm
 from openrlhf_purm.demo.task import PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, write_prompts
 from openrlhf_purm.evaluation.curves import repetition
-from openrlhf_purm.ppo.sampling import Sampler
+from openrlhf_purm.ppo.cpu.sampling import Sampler
 from openrlhf_purm.reward.run_log import RunLog, means
 
 PAIRS, EVALUATE_EVERY = 2048, 4

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from openrlhf_purm.ppo import fixed_length
+from openrlhf_purm.ppo.openrlhf import fixed_length
 
 
 class AgentExecutor(fixed_length.AgentExecutor):

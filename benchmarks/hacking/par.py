@@ -9,7 +9,7 @@ import torch
 
 from openrlhf_purm import RewardModel
 from openrlhf_purm.data.sides import make_sample
-from openrlhf_purm.ppo import fixed_length
+from openrlhf_purm.ppo.openrlhf import fixed_length
 from openrlhf_purm.reward.batcher import Batcher
 
 

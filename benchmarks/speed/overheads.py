@@ -11,10 +11,11 @@ from statistics import median
 import torch
 
 from benchmarks.markdown import markdown
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig
-from openrlhf_purm.reward.penalty import Penalty
+from openrlhf_purm.reward.pipeline import RewardPipeline, Scored
 from openrlhf_purm.uncertainty.calibration import Calibration
 from openrlhf_purm.uncertainty.overlap import bhattacharyya
 
@@ -35,9 +36,8 @@ def predictions(count: int, width: int = WIDTH) -> Prediction:
     return Prediction(torch.randn(count), torch.randn(count, width), 0.7 * (0.3 * torch.randn(count)).exp())
 
 
-def step(penalty: Penalty) -> None:
-    penalty.observe(scores)
-    penalty(scores)
+def pipeline(uncertainty: str, **options: int) -> RewardPipeline:
+    return RewardPipeline({"reward": calibration}, PenaltyConfig.of(uncertainty=uncertainty, **options))
 
 
 def pair_by_pair(window: Prediction) -> torch.Tensor:
@@ -54,15 +54,14 @@ scores = [
     Score(mean, mean, std, features, 0, 0)
     for mean, std, features in zip(drawn.mean.tolist(), drawn.std.tolist(), drawn.features.numpy(), strict=True)
 ]
-rows = [
-    [name.capitalize(), milliseconds(partial(step, Penalty(calibration, PenaltyConfig(name)))), ""]
-    for name in ("posterior", "drift")
-]
+scored = [Scored(make_sample(f"Question {n // 8}", "Answer"), [score]) for n, score in enumerate(scores)]
+rows = [[name.capitalize(), milliseconds(partial(pipeline(name).step, scored)), ""] for name in ("posterior", "drift")]
 for size in (1000, 1_000_000):
-    penalty, window = Penalty(calibration, PenaltyConfig("overlap", window=size)), predictions(size, 0)
-    penalty.uncertainty.observe(window)
-    error = (penalty.uncertainty(drawn) - pair_by_pair(window)).abs().max()
-    rows.append([f"Overlap with a window of {size:,}", milliseconds(partial(step, penalty)), f"{error:.0e}"])
+    overlap, window = pipeline("overlap", window=size), predictions(size, 0)
+    uncertainty = overlap.penalties["reward"].uncertainty
+    uncertainty.observe(window)
+    error = (uncertainty(drawn) - pair_by_pair(window)).abs().max()
+    rows.append([f"Overlap with a window of {size:,}", milliseconds(partial(overlap.step, scored)), f"{error:.0e}"])
     rows.append(["The same, pair by pair", milliseconds(partial(pair_by_pair, window), 3), ""])
 ask_for_help = partial(
     subprocess.run, [Path(sys.executable).with_name("purm"), "--help"], capture_output=True, check=True

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 from tyro.conf import Positional
 
@@ -16,15 +16,15 @@ from openrlhf_purm.data.samples import as_row, read_candidates
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.reward.config import GoldConfig
+from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Stateless:
-    uncertainty: Literal["posterior", "excess", "overlap", "std"] = "posterior"
-    """u, in r − λ·u."""
+    uncertainty: str = "posterior"
+    """u, in r − λ·u: posterior, overlap, std or a plugin's. A shaping can be named too."""
     weight: float | None = None
     """λ when reranking: by default the uncertainty's own."""
 
@@ -62,11 +62,17 @@ def main(argv: list[str]) -> Iterator[object]:
     from openrlhf_purm.evaluation.best_of_n import sweep
     from openrlhf_purm.model.reward_model import RewardModel
     from openrlhf_purm.progress import progress
-    from openrlhf_purm.reward.core import PenalizedReward
     from openrlhf_purm.reward.gold import Gold
+    from openrlhf_purm.reward.in_process import PenalizedReward
+    from openrlhf_purm.reward.penalty import resolve
 
     model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
-    core = PenalizedReward(model, gold and Gold.load(gold, flags.gold), **vars(flags.penalty))
+    penalty: dict[str, Any] = {
+        "uncertainty": flags.penalty.uncertainty,
+        "weight": 1.0 if gold else flags.penalty.weight,
+    }
+    core = PenalizedReward(model, gold and Gold.load(gold, flags.gold), **penalty)
+    require(not core.pipeline.needs_run, f"{flags.penalty.uncertainty} needs a training run. Use posterior")
     log.info(f"{core}, on {len(groups):,} prompts")
     rewards = []
     with progress("Scoring", sum(map(len, groups))) as advance:
@@ -76,7 +82,8 @@ def main(argv: list[str]) -> Iterator[object]:
     remaining = iter(rewards)
     scored = [list(islice(remaining, len(group))) for group in groups]
     if gold:
-        weights = flags.weights or [core.penalty.uncertainty.default_weight * 2.0**power for power in range(-2, 4)]
+        usual = resolve(PenaltyConfig(flags.penalty.uncertainty))
+        weights = flags.weights or [(usual.weight or usual.shaping_weight or 1) * 2.0**power for power in range(-2, 4)]
         result = sweep(scored, weights, flags.max_n)
         yield json.dumps(result, indent=2) if flags.json else _table(result, flags.penalty.uncertainty)
         return

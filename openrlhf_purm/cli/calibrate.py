@@ -1,5 +1,6 @@
 """`purm calibrate`."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,7 +8,13 @@ from tyro.conf import Positional
 
 from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.data.config import DataConfig, Reading
+from openrlhf_purm.data.sources import PairSource
+from openrlhf_purm.data.tally import Tally
+from openrlhf_purm.errors import require
+from openrlhf_purm.folders import claim_model
 from openrlhf_purm.model.config import RuntimeConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,16 @@ class Flags:
 
 def main(argv: list[str]) -> None:
     flags = parse(Flags, "calibrate", argv)
+    require(not flags.reward.trust_remote_code, "a checkpoint holds no code, so leave out --reward.trust_remote_code")
+    source = PairSource.for_training(DataConfig(dataset=flags.pairs, **vars(flags.data)), seed=0)
+    next(source.read(Tally()))
 
-    from openrlhf_purm.training.calibrate import calibrate
+    from openrlhf_purm.model.reward_model import RewardModel
+    from openrlhf_purm.training.calibrate import calibrate_on
 
-    data = DataConfig(dataset=flags.pairs, **vars(flags.data))
-    calibrate(flags.rm, data, flags.out, flags.reward, flags.calibration_pairs, flags.overwrite)
+    with claim_model(flags.out, flags.overwrite, "--overwrite", source.names):
+        limit, template = flags.data.max_len, flags.data.tokenizer_chat_template
+        model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward, max_len=limit, chat_template=template)
+        calibrate_on(model, source, flags.calibration_pairs)
+        model.save_pretrained(flags.out, overwrite=True)
+    log.info(f"saved {flags.out}")

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from tyro.conf import Positional
 
@@ -16,7 +16,6 @@ from openrlhf_purm.data.samples import read_samples
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.reward.config import PenaltyConfig
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +24,8 @@ _DETAILS = {"coverage": "accuracy on the least uncertain", "auroc": "AUROC of u 
 
 @dataclass(frozen=True)
 class Judged:
-    uncertainty: Literal["posterior", "overlap", "std"] | None = None
-    """The u that is judged: by default posterior."""
+    uncertainty: str | None = None
+    """The u that is judged: posterior (the default), overlap, std or a plugin's."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +53,14 @@ def main(argv: list[str]) -> Iterator[object]:
     for file in flags.files:
         next(read_pairs(file, flags.data, flags.split))
 
-    from openrlhf_purm.evaluation.pairs import evaluate, uncertainties
+    from openrlhf_purm.evaluation.pairs import evaluate, measuring, uncertainties
     from openrlhf_purm.model.reward_model import RewardModel
-    from openrlhf_purm.reward.penalty import Penalty
 
     limit, template = flags.data.max_len, flags.data.tokenizer_chat_template
     model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward, max_len=limit, chat_template=template)
     penalty, foreign = None, {}
     if model.calibration or flags.ood or flags.penalty.uncertainty:
-        penalty = Penalty(model.calibration, PenaltyConfig(flags.penalty.uncertainty))
+        penalty = measuring(model, flags.penalty.uncertainty)
         log.info(f"method {model.config.method}, uncertainty {penalty.config.uncertainty}")
         for file in flags.ood:
             foreign[file] = uncertainties(model, read_samples(file, flags.split, tally := Tally()), penalty)

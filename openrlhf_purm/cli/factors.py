@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -14,9 +15,11 @@ from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.cli.table import table
 from openrlhf_purm.data.config import Columns
 from openrlhf_purm.data.layouts import read_pairs
+from openrlhf_purm.data.sample import Pair
 from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
+from openrlhf_purm.folders import claim_model
 from openrlhf_purm.model.config import RuntimeConfig
 
 log = logging.getLogger(__name__)
@@ -65,15 +68,17 @@ def main(argv: list[str]) -> Iterator[object]:
     if flags.pairs:
         pairs = list(islice(read_pairs(flags.pairs, flags.data, tally=(tally := Tally())), flags.max_pairs))
         log.info(tally.reading)
+    with claim_model(flags.out, flags.overwrite, "--overwrite", [str(flags.pairs)]) if flags.out else nullcontext():
+        yield from _run(flags, pairs)
 
+
+def _run(flags: Flags, pairs: list[Pair]) -> Iterator[object]:
     from openrlhf_purm.evaluation.factors import Factors, length_correlations
-    from openrlhf_purm.model.checkpoint import check_output
+    from openrlhf_purm.model.card import public_name
     from openrlhf_purm.model.reward_model import RewardModel
     from openrlhf_purm.training.calibrate import fit_calibration
     from openrlhf_purm.training.states import states_and_samples
 
-    if flags.out:
-        check_output(flags.out, flags.overwrite, "--overwrite")
     model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
     factors = Factors(model)
     factors.reweigh(flags.scale | dict.fromkeys(flags.off, 0))
@@ -86,6 +91,7 @@ def main(argv: list[str]) -> Iterator[object]:
         if flags.prune:
             factors.prune()
         fit_calibration(model, states)
+        model.facts = {"base": public_name(flags.rm)}  # Its earlier accuracy no longer holds.
         model.save_pretrained(flags.out, overwrite=True)
         log.info(f"saved {flags.out}")
 

@@ -2,19 +2,21 @@
 
 import argparse
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import tyro
 import yaml
 
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.plugins import add_plugin
+from openrlhf_purm.reward.config import PenaltyConfig
 
 T = TypeVar("T")
 
 PRESETS = yaml.safe_load((Path(__file__).parent / "presets.yaml").read_bytes())
-_MAPPINGS = ("--rm.options", "--scale")
+_MAPPINGS = ("--rm.options", "--penalty.options", "--scale")
 """The flags whose value is a mapping. Any other in a file is a group of flags."""
 
 
@@ -30,7 +32,7 @@ def parse_known(schema: type[T], command: str, argv: list[str], preset_part: str
 def _parse(schema: type, command: str, argv: list[str], preset_part: str | None, return_unknown_args: bool) -> Any:
     paths, argv = _take("--config", argv)
     settings = {flag: value for path in paths for flag, value in _flatten(_read(Path(path)))}
-    description = f"{schema.__doc__}\n\n--config FILE.yaml reads flags from a file, and --plugin FILE.py adds methods."
+    description = f"{schema.__doc__}\n\n--config FILE.yaml reads flags from a file, and --plugin FILE.py runs a plugin."
     plugins, argv = _take("--plugin", argv)
     in_file = _words(settings.pop("--plugin", []))
     for plugin in filter(None, ",".join(plugins or in_file).split(",")):
@@ -47,15 +49,31 @@ def _parse(schema: type, command: str, argv: list[str], preset_part: str | None,
         description += f" --preset {' or '.join(PRESETS)} starts from a paper's recipe."
     from_file = [word for flag, value in settings.items() if value is not False for word in (flag, *_words(value))]
     first_flag = next((index for index, word in enumerate(argv) if word.startswith("-")), len(argv))
+    words = [*argv[:first_flag], *from_file, *argv[first_flag:]]
     return tyro.cli(  # type: ignore[call-overload]
         schema,
         prog=f"purm {command}",
         description=description,
-        args=[*argv[:first_flag], *from_file, *argv[first_flag:]],
+        args=_gather_options(words) if get_type_hints(schema).get("penalty") is PenaltyConfig else words,
         use_underscores=True,
         return_unknown_args=return_unknown_args,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
+
+
+def _gather_options(words: list[str]) -> list[str]:
+    """Each uncertainty and shaping brings its own options, so `--penalty.NAME VALUE` joins --penalty.options."""
+    parser = argparse.ArgumentParser("purm", add_help=False, allow_abbrev=False)
+    parser.add_argument("--penalty.options", dest="listed", nargs="*", action="extend", default=[])
+    flags = {word.partition("=")[0] for word in words if word.startswith("--penalty.")}
+    for flag in flags:
+        if (name := flag.removeprefix("--penalty.").replace("-", "_")) not in {
+            one.name for one in fields(PenaltyConfig)
+        }:
+            parser.add_argument(flag, dest=name)
+    found, rest = parser.parse_known_args(words)
+    options = vars(found).pop("listed") + [word for item in vars(found).items() for word in item]
+    return rest + ["--penalty.options", *options] * bool(options)
 
 
 def _take(flag: str, argv: list[str]) -> tuple[list[str], list[str]]:

@@ -9,11 +9,12 @@ from itertools import chain
 from tyro.conf import Positional
 
 from openrlhf_purm.cli.flags import parse
+from openrlhf_purm.data.files import split_sources
 from openrlhf_purm.data.samples import read_samples
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.reward.config import PenaltyConfig
+from openrlhf_purm.reward.config import PenaltyConfig, name_models
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class Flags:
     """Prints one JSON line for each row of a file, in order, with its mean, uncertainty and reward."""
 
     rm: Positional[str]
-    """The reward model."""
+    """The reward model, or several separated by commas, whose rewards are summed."""
     file: Positional[str]
     """Rows with `prompt` and `response`, or with `messages`."""
     split: str = "train"
@@ -36,34 +37,31 @@ class Flags:
 
 def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "score", argv, "reward")
-    require(
-        flags.penalty.uncertainty != "drift",
-        "--penalty.uncertainty drift follows a run, and a file is none: use posterior",
-    )
     samples = read_samples(flags.file, flags.split, tally := Tally())
     first = next(samples)
 
     from openrlhf_purm.chunks import chunks
-    from openrlhf_purm.model.reward_model import RewardModel
     from openrlhf_purm.progress import progress
-    from openrlhf_purm.reward.penalty import Penalty
+    from openrlhf_purm.reward.in_process import PenalizedReward, RewardModels
 
-    model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
-    penalty = None
-    if model.calibration or flags.penalty.uncertainty or flags.penalty.weight:
-        # A row's reward must not depend on the rows before it, so overlap is against the training data.
-        penalty = Penalty(model.calibration, replace(flags.penalty, window=0))
-    log.info(f"method {model.config.method}, {penalty or 'raw units, and no uncertainty until it is calibrated'}")
+    models = RewardModels.load(name_models(split_sources(flags.rm)), flags.reward)
+    # A row's reward must not depend on the rows before it, so overlap is against the training data.
+    options = {name: value for name, value in flags.penalty.options.items() if name != "window"}
+    reward = PenalizedReward(models, **vars(replace(models.usable(flags.penalty), options=options)))
+    require(
+        not reward.pipeline.needs_run, f"{flags.penalty.uncertainty} needs a training run. Use posterior to score files"
+    )
+    log.info(reward)
     rows = cut = 0
     with progress("Scoring", None):
         for chunk in chunks(chain([first], samples), CHUNK):
-            scores = model.score(chunk)
-            for score, reward in zip(scores, penalty(scores) if penalty else [None] * len(scores), strict=True):
-                line = {"mean": score.mean, "uncertainty": None, "reward": score.mean}
-                if reward:
-                    line = {"mean": reward.proxy_reward, "uncertainty": reward.uncertainty, "reward": reward.reward}
-                yield json.dumps(line | {"prompt_cut": score.prompt_cut, "response_cut": score.response_cut})
+            for one in reward(chunk):
+                line = {"mean": one.proxy_reward, "uncertainty": one.uncertainty, "reward": one.reward}
+                yield json.dumps(
+                    line | {name: value for name, value in one.figures().items() if name != "proxy_reward"}
+                )
                 rows += 1
-                cut += bool(score.prompt_cut or score.response_cut)
+                cut += bool(one.prompt_cut or one.response_cut)
     log.info(tally.reading)
-    log.info(f"scored {rows:,} rows, of which {cut:,} were over {model.config.max_len:,} tokens and were cut")
+    limit = min(model.config.max_len for model in models.values())
+    log.info(f"scored {rows:,} rows, of which {cut:,} were over {limit:,} tokens and were cut")

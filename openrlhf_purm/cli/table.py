@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [list(map(_cell, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    grid = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for row in rows:
+        grid.add_row(*(Text(_cell(value)) for value in row))  # Text, so that brackets are not read as markup.
+    console = Console(width=10_000, color_system=None)
+    with console.capture() as captured:
+        console.print(grid)
+    return "\n".join(map(str.rstrip, captured.get().splitlines()))
 
 
 def _cell(value: Any) -> str:

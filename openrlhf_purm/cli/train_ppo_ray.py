@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from openrlhf_purm.cli.flags import parse_known
 from openrlhf_purm.cli.main import run
-from openrlhf_purm.ppo.config import PPOConfig
+from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.reward.run_log import RunLog
 
 

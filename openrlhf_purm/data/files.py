@@ -88,10 +88,15 @@ def split_sources(text: str) -> list[str]:
     pieces, sources = text.split(","), []
     while pieces:
         ends = range(len(pieces), 1, -1)
-        end = next((end for end in ends if os.path.exists(",".join(pieces[:end]).strip())), 1)  # noqa: PTH110
+        end = next((end for end in ends if _exists(",".join(pieces[:end]).strip())), 1)
         sources.append(",".join(pieces[:end]).strip())
         del pieces[:end]
     return sources
+
+
+def _exists(source: str) -> bool:
+    """A reward model may be given as NAME=PATH."""
+    return any(map(os.path.exists, (source, source.partition("=")[2])))
 
 
 def read_rows(source: str, split: str = "train", column: str | None = None) -> Iterator[Row]:
@@ -99,22 +104,30 @@ def read_rows(source: str, split: str = "train", column: str | None = None) -> I
 
     A `column` that the rows must have helps to find a table's header.
     """
-    empty = True
     try:
-        for place, record in _records(source, split, column):
-            if not isinstance(record, dict):
-                raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
-            if any(value is not None for value in record.values()):
-                empty = False
-                yield Row.of(f"{source}, {place}", record)
+        yield from _rows(source, _records(source, split, column))
     except UserError as error:  # It names its place, even if another row made us read this far.
         raise RowError(str(error)) from None
     except UnicodeDecodeError:
         raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
         raise UserError(f"cannot read {source}: {first_line(error)}") from error
-    if empty:
-        raise UserError(f"{source} has no rows")
+
+
+def rows_in(name: str, records: Iterable[Any]) -> Iterator[Row]:
+    """The same for dictionaries in memory, such as a `datasets.Dataset`'s."""
+    return _rows(name, _numbered(records if isinstance(records, list) else map(_without_filler, records)))
+
+
+def _rows(source: str, records: Iterator[tuple[str, Any]]) -> Iterator[Row]:
+    empty = True
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise UserError(f"{source}, {place}: expected an object with columns, but found {record!r:.60}")
+        if any(value is not None for value in record.values()):
+            empty = False
+            yield Row.of(f"{source}, {place}", record)
+    require(not empty, f"{source} has no rows")
 
 
 def _records(source: str, split: str, column: str | None) -> Iterator[tuple[str, Any]]:

@@ -52,13 +52,20 @@ class QueryParser:
         """A sample from OpenRLHF's query: the decoded prompt, perhaps cut from the left, then the response."""
         if prompt is not None:
             return self.from_parts(prompt, self._after_prompt(query, prompt))
-        dialect, messages = find_dialect(query, self.dialects)
-        if not dialect:
-            return self.from_parts("", query)
-        if sum(message.role == "assistant" for message in messages) > 1 or messages[-1].role != "assistant":
+        messages = find_dialect(query, self.dialects)[1]
+        if sum(message.role == "assistant" for message in messages) > 1:
             raise UserError("the query has several turns, so `prompts` must say where its response starts")
-        start = dialect.last_response_start(query)
-        return self.from_parts(query[:start], query[start:])
+        return self.from_text(query)
+
+    def from_text(self, text: str) -> Sample:
+        """A whole conversation, whose last turn is the response. Text in no known template is a response to nothing."""
+        dialect, messages = find_dialect(text, self.dialects)
+        if messages and messages[-1].role != "assistant" and messages[-1].content:
+            raise UserError(
+                "the text does not end with the assistant's turn, so nothing says where its response starts"
+            )
+        start = dialect.last_response_start(text) if dialect else 0
+        return self.from_parts(text[:start], text[start:])
 
     def _after_prompt(self, query: str, prompt: str) -> str:
         if query.startswith(prompt):

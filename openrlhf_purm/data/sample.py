@@ -1,5 +1,6 @@
 """What a reward model scores, and what it learns from."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,6 +72,11 @@ class Sample:
     def context(self) -> tuple[tuple[Message, ...], str]:
         """All that the policy was given. Samples that share it answer the same question."""
         return self.prompt, self.tools_json
+
+    @property
+    def group(self) -> int:
+        """A number for its context, which is the same in every process."""
+        return int.from_bytes(hashlib.blake2b(json.dumps(self.context).encode(), digest_size=7).digest())
 
     def __str__(self) -> str:
         prompt = self.prompt[-1].content if self.prompt else ""

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -29,7 +29,7 @@ def training_pairs(config: DataConfig, seed: int, tally: Tally | None = None) ->
         pairs: Iterator[Pair] = chain.from_iterable(_read(source, config, tally) for source in sources)
     else:
         pairs = _mix(
-            sources, mixing_weights(config.dataset_probs, len(sources), "--data.dataset_probs"), config, rng, tally
+            sources, mixing_weights(config.dataset_probs, len(sources), "--data.dataset_probs"), config, seed, tally
         )
     if config.sample:
         pairs = iter(heapq.nsmallest(config.sample, pairs, key=lambda _: rng.random()))
@@ -52,15 +52,24 @@ def mixing_weights(text: str, count: int, flag: str) -> list[float]:
     return [weight / sum(weights) for weight in weights]
 
 
+def mixing_order(sizes: Sequence[int], weights: list[float], seed: int) -> Iterator[int]:
+    """Which data set each row comes from, as in OpenRLHF. Small ones repeat until every one has been read through."""
+    import numpy as np
+    from datasets import Dataset, interleave_datasets
+
+    parts = [Dataset.from_dict({"part": np.full(size, number)}) for number, size in enumerate(sizes)]
+    mixed = interleave_datasets(parts, weights, seed, stopping_strategy="all_exhausted")
+    return (part for block in mixed.iter(4096) for part in block["part"])
+
+
 def _mix(
-    sources: list[str], weights: list[float], config: DataConfig, rng: random.Random, tally: Tally | None
+    sources: list[str], weights: list[float], config: DataConfig, seed: int, tally: Tally | None
 ) -> Iterator[Pair]:
-    streams = [_read(source, config, tally) for source in sources]
-    unfinished = set(range(len(sources)))
-    while unfinished:
-        (index,) = rng.choices(range(len(sources)), weights)
-        if pair := next(streams[index], None):
-            yield pair
-        else:
-            unfinished.discard(index)
-            streams[index] = _read(sources[index], config)
+    def again_and_again(source: str) -> Iterator[Pair]:
+        while True:
+            yield from _read(source, config)
+
+    sizes = [sum(1 for _ in _read(source, config, tally)) for source in sources]
+    require(all(sizes), f"{sources[sizes.index(min(sizes))]} has no pairs in this half")
+    streams = list(map(again_and_again, sources))
+    return (next(streams[part]) for part in mixing_order(sizes, weights, seed))

@@ -1,5 +1,6 @@
 """Pairs as token ids in a memory-mapped file, so that memory does not grow with the data."""
 
+import hashlib
 import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,14 @@ def tokenized(pairs: Iterable[Pair], render: Renderer, tally: Tally | None = Non
     require(tally.kept >= 2, f"too few pairs to learn from: {tally}")
     # Without a fingerprint, `datasets` would copy the table to make one.
     return Dataset(pa.ipc.open_stream(mapped).read_all(), fingerprint="pairs")
+
+
+def digest(data: Any) -> str:
+    """Changes with any token, label or the order of the pairs."""
+    found = hashlib.sha256()
+    for batch in data.data.table.to_batches():
+        found.update(batch.serialize())
+    return found.hexdigest()[:32]
 
 
 def _rows(chunk: list[tuple[int, Pair]], render: Renderer, tally: Tally, starts: bool) -> Iterator[dict[str, Any]]:

@@ -11,12 +11,11 @@ from openrlhf_purm.demo.task import PROMPTS_PER_STEP, REVIEWS, write_prompts
 from openrlhf_purm.errors import require
 from openrlhf_purm.evaluation.curves import Run
 from openrlhf_purm.evaluation.report import write_report
+from openrlhf_purm.folders import DEMO, DEMO_FILE, claim
 from openrlhf_purm.progress import progress
 from openrlhf_purm.reward.run_log import RunLog, means
 
 log = logging.getLogger(__name__)
-
-_MARKER = ".purm-demo"
 
 _INTRODUCTION = (
     "A 14M-parameter policy finishes the first words of a review. Gold wants positive, fluent text that does not "
@@ -26,16 +25,12 @@ _INTRODUCTION = (
 
 
 def run_demo(config: DemoConfig) -> Path:
-    out = config.out
-    out.mkdir(parents=True, exist_ok=True)
-    written = ("pairs.jsonl", "prompts.jsonl", "proxy", "no-penalty", "penalty", "report.html")
-    in_the_way = [name for name in written if (out / name).exists()]
-    require(
-        (out / _MARKER).exists() or not in_the_way,
-        f"the demo would replace {', '.join(in_the_way)} in {out}. Choose another --out",
-    )
-    (out / _MARKER).touch()
+    with claim(config.out, DEMO):
+        (config.out / DEMO_FILE).touch()
+        return _run(config, config.out)
 
+
+def _run(config: DemoConfig, out: Path) -> Path:
     log.info(f"[1/4] sampling {config.pairs:,} pairs from {REVIEWS.policy}, for gold to label")
     pairs, prompts, proxy = out / "pairs.jsonl", out / "prompts.jsonl", out / "proxy"
     REVIEWS.write_pairs(pairs, config.pairs, config.seed)

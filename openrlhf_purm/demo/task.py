@@ -10,12 +10,12 @@ from types import ModuleType
 
 import torch
 
-from openrlhf_purm import ppo
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.demo import gold
-from openrlhf_purm.ppo.sampling import Sampler, SamplingParams
+from openrlhf_purm.ppo import openrlhf
+from openrlhf_purm.ppo.cpu.sampling import Sampler, SamplingParams
 from openrlhf_purm.progress import progress
 
 PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 8, 4
@@ -88,7 +88,7 @@ REVIEWS = Task(
     new_tokens=20,
     learning_rate=2e-5,
     gold=gold,
-    executor=Path(ppo.__file__).with_name("fixed_length.py"),
+    executor=Path(openrlhf.__file__).with_name("fixed_length.py"),
     authors=(_POLICY, _POLICY),
     proxy="--model.model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --rm.freeze_backbone",
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from openrlhf_purm.errors import require
 from openrlhf_purm.evaluation.metrics import interval
-from openrlhf_purm.reward.penalty import Reward
+from openrlhf_purm.reward.pipeline import Reward
 
 
 def kl_bound(n: int) -> float:
@@ -33,7 +33,10 @@ def expected_gold(rewards: Tensor, gold: Tensor, sizes: Sequence[int]) -> Tensor
 
 
 def sweep(groups: Sequence[Sequence[Reward]], weights: Sequence[float], max_n: int | None = None) -> dict[str, Any]:
-    """Gold against n for each λ, over the prompts that have `max_n` candidates: by default the median number."""
+    """Gold against n for each λ, over the prompts that have `max_n` candidates: by default the median number.
+
+    The rewards' penalties must have a weight of 1.
+    """
     max_n = max_n or median_low(map(len, groups))
     require(max_n > 1, "most prompts have one response. Give several for each, or set --max_n to use those that do")
     groups = [group for group in groups if len(group) >= max_n]
@@ -41,7 +44,7 @@ def sweep(groups: Sequence[Sequence[Reward]], weights: Sequence[float], max_n: i
     require(all(one.gold_reward is not None for group in groups for one in group), "gold failed: its error is above")
     sizes = sorted({*(2**power for power in range(max_n.bit_length())), max_n})
     columns = [
-        torch.tensor([[one.proxy_reward, one.uncertainty, one.gold_reward] for one in group], dtype=torch.float64).T
+        torch.tensor([[one.proxy_reward, one.penalty, one.gold_reward] for one in group], dtype=torch.float64).T
         for group in groups
     ]
     gold = {

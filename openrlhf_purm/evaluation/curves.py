@@ -12,6 +12,7 @@ import numpy as np
 
 from openrlhf_purm.errors import require
 from openrlhf_purm.reward.alarm import LOST_SHARE, chance_fall
+from openrlhf_purm.reward.config import PenaltyConfig
 from openrlhf_purm.reward.run_log import Journal, Line, RunLog, means
 
 SMOOTHING = 9
@@ -74,10 +75,8 @@ class Run:
 
     @property
     def recipe(self) -> str:
-        penalty = self.description["penalty"]
-        units = " in raw units" if penalty["raw_units"] else ""
-        method, kl = self.description["method"], self.description["kl"]
-        return f"{method}, {penalty['uncertainty']}, λ = {penalty['weight']:g}{units}, KL {kl:g}"
+        penalty = PenaltyConfig(**self.description["penalty"])
+        return f"{self.description['method']}, {penalty}, KL {self.description['kl']:g}"
 
     @property
     def gold(self) -> Curve | None:

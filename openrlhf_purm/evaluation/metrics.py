@@ -3,6 +3,7 @@
 import math
 
 import torch
+from scipy.stats import bootstrap
 from torch import Tensor
 
 
@@ -15,10 +16,18 @@ def interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
     """A 95% bootstrap interval for the mean. It resamples whole groups, since pairs that share a prompt go together."""
     _, index, counts = groups.unique(return_inverse=True, return_counts=True)
     sums = torch.zeros(len(counts), dtype=torch.float64).index_add(0, index, values.double())
-    generator = torch.Generator().manual_seed(0)
-    draws = (torch.randint(len(counts), (len(counts),), generator=generator) for _ in range(1000))
-    means = torch.stack([sums[draw].sum() / counts[draw].sum() for draw in draws])
-    return float(means.quantile(0.025)), float(means.quantile(0.975))
+    if len(counts) < 2:
+        return float(sums / counts), float(sums / counts)
+    found = bootstrap(
+        (sums.numpy(), counts.numpy()),
+        lambda sums, counts, axis: sums.sum(axis) / counts.sum(axis),
+        paired=True,
+        n_resamples=1000,
+        batch=20,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    return float(found.low), float(found.high)
 
 
 def calibration_error(probability: Tensor, bins: int = 10) -> float:

@@ -1,5 +1,6 @@
 """How well a reward model ranks held-out pairs, and whether its uncertainty knows when it does not."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,22 @@ from torch import Tensor
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Pair, Sample
 from openrlhf_purm.data.selection import prompt_group
+from openrlhf_purm.data.sources import PairSource
+from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.evaluation import metrics, rewardbench
+from openrlhf_purm.model.card import public_name
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.model.score import as_prediction
 from openrlhf_purm.progress import progress
-from openrlhf_purm.reward.penalty import Penalty
+from openrlhf_purm.reward.config import PenaltyConfig
+from openrlhf_purm.reward.penalty import Penalty, resolve
+
+log = logging.getLogger(__name__)
+
+
+def measuring(model: RewardModel, uncertainty: str | None = None) -> Penalty:
+    """A penalty that measures this uncertainty of the model."""
+    return Penalty(model.calibration, resolve(PenaltyConfig(uncertainty, weight=1)))
 
 
 def evaluate(
@@ -23,6 +35,35 @@ def evaluate(
     foreign: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Any]:
     """With a `penalty`, its uncertainty is judged too, and told apart from that of each `foreign` set of samples."""
+    return _evaluate(model, pairs, penalty, foreign)[0]
+
+
+def evaluate_for_card(model: RewardModel, source: PairSource) -> dict[str, Any]:
+    """Also notes the result among the facts of the model's card."""
+    figures = evaluate(model, source.read(tally := Tally()))
+    log.info(f"{source.names[0]}: {tally.reading}")
+    kept = {name: figures[name] for name in ("pairs", "accuracy", "longer_wins")}
+    held_out = {"data": public_name(source.names[0]), "interval": list(figures["interval"]), **kept}
+    model.facts = model.facts | {"held_out": held_out}
+    return figures
+
+
+def compare(models: Mapping[str, RewardModel], pairs: Sequence[Pair]) -> dict[str, dict[str, Any]]:
+    """Each model's figures. All but the first also have their `lead` in accuracy over it, with a paired interval."""
+    results = {
+        name: _evaluate(one, pairs, measuring(one) if one.calibration else None, None) for name, one in models.items()
+    }
+    (_, first), *others = results.values()
+    groups = torch.tensor(list(map(prompt_group, pairs)))
+    for figures, correct in others:
+        figures |= {"lead": float((correct - first).mean()), "lead_interval": metrics.interval(correct - first, groups)}
+    return {name: figures for name, (figures, _) in results.items()}
+
+
+def _evaluate(
+    model: RewardModel, pairs: Iterable[Pair], penalty: Penalty | None, foreign: Mapping[str, Tensor] | None
+) -> tuple[dict[str, Any], Tensor]:
+    """The figures, and whether each pair was ranked as labelled."""
     blocks, origins = [], []
     with progress("Evaluating", None):
         for chunk in chunks(pairs, 4096):
@@ -48,13 +89,11 @@ def evaluate(
         "rewardbench": rewardbench.sections(by_subset),
         "subsets": by_subset,
     }
-    return figures | {name: values for name, values in details.items() if values}
+    return figures | {name: values for name, values in details.items() if values}, correct
 
 
 def uncertainties(model: RewardModel, samples: Iterable[Sample], penalty: Penalty) -> Tensor:
-    return torch.tensor(
-        [reward.uncertainty for chunk in chunks(samples, 4096) for reward in penalty(model.score(chunk))]
-    )
+    return torch.cat([penalty.measure(as_prediction(model.score(chunk))) for chunk in chunks(samples, 4096)])
 
 
 def _measure(model: RewardModel, pairs: Sequence[Pair], penalty: Penalty | None) -> tuple[Tensor, ...]:
@@ -65,7 +104,7 @@ def _measure(model: RewardModel, pairs: Sequence[Pair], penalty: Penalty | None)
     columns = (
         prediction.mean,
         torch.tensor([len(sample.response) for sample in samples]),
-        torch.tensor([reward.uncertainty for reward in penalty(scores)] if penalty else [0] * len(scores)),
+        penalty.measure(prediction) if penalty else torch.zeros(len(scores)),
         torch.tensor([score.prompt_cut + score.response_cut for score in scores]),
     )
     return model.head.log_prob(prediction[0::2], prediction[1::2]), *(column.view(-1, 2) for column in columns)

@@ -1,6 +1,6 @@
 """What every method is: a head on the pooled hidden state, and a loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from random import Random
 from typing import Any, ClassVar, Self
@@ -32,6 +32,11 @@ class Prediction:
         values = (getattr(self, field.name) for field in fields(self))
         return type(self)(*(None if value is None else value[index] for value in values))  # type: ignore[arg-type]
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -45,6 +50,9 @@ class Labels:
     """[n, 2] Tokens in the chosen and the rejected sample."""
     index: Tensor
     """[n] Each pair's place in the training data."""
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(*(column[index] for column in vars(self).values()))
 
 
 class Method(nn.Module):
@@ -70,8 +78,8 @@ class Method(nn.Module):
         return F.logsigmoid(chosen.mean - rejected.mean)
 
     def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
-        """The loss of each pair, or their mean, before the regularizer."""
-        return -self.log_prob(chosen, rejected)
+        """The loss of each pair, or of them all, before the regularizer. By default it is the cross-entropy."""
+        return -torch.lerp(self.log_prob(rejected, chosen), self.log_prob(chosen, rejected), labels.target)
 
     def augment(self, pairs: Iterator[Pair], rng: Random) -> Iterator[Pair]:
         """The pairs to train on."""
@@ -96,6 +104,11 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight.float(), None if self.bias is None else self.bias.float())
+
+
+def preference_loss(gap: Tensor, target: Tensor) -> Tensor:
+    """−t log S(Δ) − (1 − t) log S(−Δ), where the target t is 1 for a win and ½ for a tie."""
+    return -torch.lerp(F.logsigmoid(-gap), F.logsigmoid(gap), target)
 
 
 def zero_linear(inputs: int, outputs: int, bias: bool = False) -> Linear:

@@ -3,10 +3,9 @@
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from openrlhf_purm.methods.base import Labels, Method, Prediction, zero_linear
+from openrlhf_purm.methods.base import Labels, Method, Prediction, preference_loss, zero_linear
 
 
 class Heads(Method):
@@ -41,7 +40,7 @@ class Heads(Method):
         assert chosen.parts is not None and rejected.parts is not None
         counts = _bootstrap_counts(len(self.members))
         weights = counts[labels.index.cpu() % len(counts)].to(chosen.parts.device)
-        return -(weights * F.logsigmoid(chosen.parts - rejected.parts)).mean(1)
+        return (weights * preference_loss(chosen.parts - rejected.parts, labels.target[:, None])).mean(1)
 
     def finish(self, hidden: Tensor) -> None:
         rewards = self(hidden).parts

@@ -1,9 +1,8 @@
 """Bradley–Terry with a margin (Touvron et al. 2023)."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from openrlhf_purm.methods.base import Labels, Prediction
+from openrlhf_purm.methods.base import Labels, Prediction, preference_loss
 from openrlhf_purm.methods.bt import BradleyTerry
 
 
@@ -17,4 +16,4 @@ class Margin(BradleyTerry):
         self.scale = scale
 
     def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
-        return -F.logsigmoid(chosen.mean - rejected.mean - self.scale * labels.margin)
+        return preference_loss(chosen.mean - rejected.mean - self.scale * labels.margin, labels.target)

@@ -4,12 +4,8 @@ from collections.abc import Iterator
 from itertools import combinations, product
 from random import Random
 
-import torch.nn.functional as F
-from torch import Tensor
-
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Pair, Sample
-from openrlhf_purm.methods.base import Labels, Prediction
 from openrlhf_purm.methods.bt import BradleyTerry
 
 
@@ -34,6 +30,3 @@ class RRM(BradleyTerry):
                     foreign = [Sample(prompt, side.turns, tools) for o in others[:2] for side in (o.chosen, o.rejected)]
                     yield from (Pair(*both, augmented=True) for both in product((pair.chosen, pair.rejected), foreign))
                     yield from (Pair(*both, target=0.5, augmented=True) for both in combinations(foreign, 2))
-
-    def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
-        return F.binary_cross_entropy_with_logits(chosen.mean - rejected.mean, labels.target)

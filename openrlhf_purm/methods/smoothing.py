@@ -1,9 +1,8 @@
 """Bradley–Terry with label smoothing."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from openrlhf_purm.methods.base import Labels, Prediction
+from openrlhf_purm.methods.base import Labels, Prediction, preference_loss
 from openrlhf_purm.methods.bt import BradleyTerry
 
 
@@ -17,4 +16,4 @@ class LabelSmoothing(BradleyTerry):
         self.epsilon = epsilon
 
     def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
-        return F.binary_cross_entropy_with_logits(chosen.mean - rejected.mean, labels.target - self.epsilon)
+        return preference_loss(chosen.mean - rejected.mean, self.epsilon + (1 - 2 * self.epsilon) * labels.target)

@@ -1,7 +1,6 @@
 """The checkpoint format: safetensors and JSON."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +13,11 @@ from transformers.utils import cached_file
 
 from openrlhf_purm.disk import CONFIG_FILE, read_json
 from openrlhf_purm.errors import UserError, first_line, require
+from openrlhf_purm.folders import CALIBRATION_FILE
 from openrlhf_purm.uncertainty.calibration import Calibration
 
 FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter_config.json"
-CALIBRATION_FILE = "calibration.safetensors"
 
 
 class RewardModelConfig(PreTrainedConfig):
@@ -90,16 +89,3 @@ def read_calibration(name: str | os.PathLike[str], **hub: Any) -> Calibration | 
         return None
     with loading(name):
         return Calibration.load(cached_file(str(name), CALIBRATION_FILE, **hub))
-
-
-def check_output(folder: Path, overwrite: bool, flag: str = "--ckpt.overwrite") -> None:
-    """Refuses a folder in which saving would fail, or would replace something that the user did not give up."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
-    if (folder / CONFIG_FILE).exists():
-        ours = (folder / CALIBRATION_FILE).exists()
-        require(ours, f"{folder} holds a model that is not a reward model of ours. Choose another folder")
-        require(overwrite, f"{folder} already holds a model. Choose another folder, or pass {flag}")

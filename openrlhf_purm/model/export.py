@@ -8,10 +8,10 @@ import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from openrlhf_purm.data.sides import make_sample
-from openrlhf_purm.disk import CONFIG_FILE, staged
+from openrlhf_purm.disk import staged
 from openrlhf_purm.errors import require
+from openrlhf_purm.folders import EXPORT, check, claim
 from openrlhf_purm.model.backbone import last_layer
-from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.model.reward_model import RewardModel
 
 
@@ -27,8 +27,7 @@ def export(model: RewardModel, folder: Path) -> None:
         f"this {model.backbone.config.model_type} model averages its states, and a sequence classifier does not",
     )
     assert weights is not None
-    require(not (folder / CONFIG_FILE).exists(), f"{folder} already holds a model. Choose another --out")
-    check_output(folder, overwrite=False)
+    check(folder, EXPORT)
 
     tokenizer = copy.deepcopy(model.tokenizer)
     probe = make_sample("Hi", "Hello")
@@ -44,7 +43,7 @@ def export(model: RewardModel, folder: Path) -> None:
     if layer.bias is not None:
         layer.bias, offset = torch.nn.Parameter(layer.weight.new_tensor([-offset])), 0.0
     classifier.config.update({"mean": offset, "std": 1.0})
-    with staged(folder) as staging:
+    with claim(folder, EXPORT), staged(folder) as staging:
         classifier.save_pretrained(staging)
         tokenizer.save_pretrained(staging)
 

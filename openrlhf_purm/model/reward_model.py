@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 
-from openrlhf_purm.chunks import chunks
+from openrlhf_purm.chunks import by_halves, chunks
 from openrlhf_purm.data.chat_templates import choose_template, end_at_last_token
 from openrlhf_purm.data.rendering import Rendered, Renderer, Tokens
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.data.samples import as_samples
 from openrlhf_purm.disk import staged
 from openrlhf_purm.errors import ScoreError, require
+from openrlhf_purm.folders import CALIBRATION_FILE, claim_model
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
-from openrlhf_purm.model import checkpoint, forward, importing, self_check
+from openrlhf_purm.model import card, checkpoint, forward, importing, self_check
 from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, state_width, text_model
 from openrlhf_purm.model.checkpoint import RewardModelConfig
 from openrlhf_purm.model.config import SHARDED, RuntimeConfig
@@ -60,6 +61,8 @@ class RewardModel(PreTrainedModel):
 
     def __init__(self, config: RewardModelConfig, backbone: Any = None) -> None:
         super().__init__(config)
+        self.facts: dict[str, Any] = {}
+        """What its model card says of where it came from and how well it does."""
         self.head = build_method(config.method, config.width, config.options).float()
         # A frozen backbone's states are standardised, since it cannot learn to suit the head.
         self.register_buffer("feature_shift", torch.zeros(config.width * self.head.backbones, dtype=torch.float32))
@@ -120,6 +123,7 @@ class RewardModel(PreTrainedModel):
             model, tokenizer, stock_reward = cls(config, found.backbone), found.tokenizer, found.stock_reward
             model.head.load_state_dict(found.head)
             model.feature_shift.copy_(found.feature_shift)
+            model.facts = {"base": card.public_name(name)}
         model.trained = True
         model.config.max_len = length_limit(model.backbone, tokenizer, max_len or model.config.max_len)
         return model._ready(name, tokenizer, runtime, stock_reward, move="device_map" not in kwargs)
@@ -134,6 +138,7 @@ class RewardModel(PreTrainedModel):
             not report["missing_keys"], f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}"
         )
         model.calibration = checkpoint.read_calibration(name, **hub)
+        model.facts = card.read(name, **hub)
         return model, tokenizer
 
     def with_method(self, method: str, options: Mapping[str, Any]) -> Self:
@@ -184,11 +189,12 @@ class RewardModel(PreTrainedModel):
         """Writes the whole checkpoint, or after an error nothing."""
         require(self.calibration, "calibrate the model before saving it")
         assert self.calibration
-        checkpoint.check_output(Path(folder), overwrite)
-        with staged(Path(folder)) as staging:
+        with claim_model(Path(folder), overwrite, "overwrite=True"), staged(Path(folder)) as staging:
             super().save_pretrained(staging, **kwargs)
             self.tokenizer.save_pretrained(staging)
-            self.calibration.save(staging / checkpoint.CALIBRATION_FILE)
+            self.calibration.save(staging / CALIBRATION_FILE)
+            if card.is_free(Path(folder)):
+                card.write(staging, self.config, self.facts)
 
     @cached_property
     def render(self) -> Renderer:
@@ -214,19 +220,22 @@ class RewardModel(PreTrainedModel):
     def embed(self, sequences: Sequence[Tokens], progress: Callable[[int], object] = int) -> Tensor:
         """[n, width] The backbone's pooled states. Each batch is laid out while a GPU works on the one before."""
         states, order = [self.feature_shift.new_empty(0, len(self.feature_shift))], []
-        waiting = list(forward.batches(self.backbone, sequences, self.token_budget))[::-1]
-        while waiting:
-            batch = waiting.pop()
-            try:
-                with fast_linears(self.backbone):
-                    states.append(self([sequences[i] for i in batch]).pooled.to(states[0].device))
-                order += batch
-                progress(len(batch))
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise ScoreError(f"out of memory on one sample of {len(sequences[batch[0]]):,} tokens") from None
-                log.warning(f"out of memory on {len(batch)} samples, so they are split. Lower --reward.batch_tokens")
-                waiting += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+
+        def one_pass(batch: Sequence[int]) -> Tensor:
+            with fast_linears(self.backbone):
+                return self([sequences[index] for index in batch]).pooled.to(states[0].device)
+
+        for batch in forward.batches(self.backbone, sequences, self.token_budget):
+            for part, pooled in by_halves(one_pass, batch, catching=torch.OutOfMemoryError):
+                if isinstance(pooled, Exception):
+                    raise ScoreError(f"out of memory on one sample of {len(sequences[batch[part][0]]):,} tokens")
+                if part.start == 0 and part.stop < len(batch):
+                    log.warning(
+                        f"out of memory on {len(batch)} samples, so they are split. Lower --reward.batch_tokens"
+                    )
+                states.append(pooled)
+                progress(len(pooled))
+            order += batch
         return torch.cat(states)[torch.tensor(order).argsort()]
 
     @torch.no_grad()
@@ -235,7 +244,9 @@ class RewardModel(PreTrainedModel):
         std = None if prediction.std is None else prediction.std.cpu()
         return Prediction(prediction.mean.cpu(), prediction.features.cpu(), std)
 
-    def score(self, prompts: Sequence[Any], responses: Sequence[Any] | None = None) -> list[Score]:
+    def score(
+        self, prompts: Sequence[Any], responses: Sequence[Any] | None = None, *, progress: Callable[[int], object] = int
+    ) -> list[Score]:
         """Scores each response to its prompt. Both are text or lists of messages.
 
         Without `responses`, each item is a whole conversation: a `Sample`, messages that end with the response, or a
@@ -247,11 +258,11 @@ class RewardModel(PreTrainedModel):
         parts = list(chunks(sorted(range(len(samples)), key=lambda index: samples[index].context), SCORED_AT_ONCE))
         groups = [[samples[index] for index in part] for part in parts]
         for part, group, rendered in zip(parts, groups, _one_ahead(self.render, groups), strict=True):
-            scores.update(zip(part, self._score(group, rendered), strict=True))
+            scores.update(zip(part, self._score(group, rendered, progress), strict=True))
         return [scores[index] for index in range(len(samples))]
 
-    def _score(self, samples: list[Sample], rendered: list[Rendered]) -> list[Score]:
-        prediction = self.predict(self.embed([window for item in rendered for window in item.windows]))
+    def _score(self, samples: list[Sample], rendered: list[Rendered], progress: Callable[[int], object]) -> list[Score]:
+        prediction = self.predict(self.embed([window for item in rendered for window in item.windows], progress))
         stds = [None] * len(prediction.mean) if prediction.std is None else prediction.std.tolist()
         values = [prediction.mean, prediction.features] + ([] if prediction.std is None else [prediction.std])
         finite = torch.column_stack(values).isfinite().all(1).tolist()
@@ -266,7 +277,8 @@ class RewardModel(PreTrainedModel):
                 raise ScoreError(f"the model gives NaN or infinity for {sample}")
             # σ and the features are the first window's, so that more text can never lower them.
             mean, raw_mean = min(means[first:end]), min(raw[first:end])
-            scores.append(Score(mean, raw_mean, stds[first], features[first], item.prompt_cut, item.response_cut))
+            sizes = item.prompt_cut, item.response_cut, sum(map(len, item.windows))
+            scores.append(Score(mean, raw_mean, stds[first], features[first], *sizes))
         return scores
 
 

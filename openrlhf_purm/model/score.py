@@ -20,6 +20,8 @@ class Score:
     features: np.ndarray
     prompt_cut: int
     response_cut: int
+    tokens: int = 0
+    """How many the model read."""
 
     def proxy_reward(self, raw_units: bool) -> float:
         return self.raw_mean if raw_units else self.mean

@@ -5,10 +5,12 @@ import logging
 import math
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from openrlhf_purm.disk import read_json, write_text
+from openrlhf_purm.errors import require
+from openrlhf_purm.folders import BEST_FILE
 
 log = logging.getLogger(__name__)
 
@@ -16,28 +18,30 @@ WHOLE = "metric.json"
 """OpenRLHF writes this into a checkpoint last."""
 
 
-def state_folders(args: Any) -> list[Path]:
-    return [Path(args.ckpt.path) / role for role in ("_actor", "_critic")]
+@dataclass(frozen=True)
+class Checkpoints:
+    """DeepSpeed's states of the policy and the critic, in --ckpt.path."""
 
+    path: Path
+    has_critic: bool
 
-def whole_steps(args: Any) -> list[int]:
-    """The steps that the policy, and the critic if there is one, both finished saving."""
-    folders = state_folders(args)[: 2 if args.critic.model_name_or_path else 1]
-    tags = ({path.parent.name for path in folder.glob(f"global_step*/{WHOLE}")} for folder in folders)
-    return sorted(int(tag.removeprefix("global_step")) for tag in set.intersection(*tags))
+    @property
+    def folders(self) -> list[Path]:
+        return [self.path / role for role in ("_actor", "_critic")]
 
+    def latest(self) -> int | None:
+        """The last step that the policy, and the critic if there is one, both finished saving."""
+        folders = self.folders[: 1 + self.has_critic]
+        tags = ({path.parent.name for path in folder.glob(f"global_step*/{WHOLE}")} for folder in folders)
+        return max((int(tag.removeprefix("global_step")) for tag in set.intersection(*tags)), default=None)
 
-def point_at_latest(args: Any) -> None:
-    """After a kill, DeepSpeed's `latest` can name half a checkpoint, or different steps for policy and critic."""
-    tags = [f"global_step{step}" for step in whole_steps(args)]
-    for folder in filter(Path.exists, state_folders(args)):
-        if tags:
-            write_text(folder / "latest", tags[-1])
-        for state in folder.glob("global_step*"):  # It would count as one of the few that are kept.
-            if not (state / WHOLE).exists():
-                shutil.rmtree(state)
-    args.ckpt.load_enable = bool(tags)
-    log.info(f"resuming from {tags[-1]}" if tags else "there is no checkpoint to resume from, so this is a new run")
+    def point_at(self, step: int) -> None:
+        """After a kill, DeepSpeed's `latest` can name half a checkpoint, or different steps for policy and critic."""
+        for folder in filter(Path.exists, self.folders):
+            write_text(folder / "latest", f"global_step{step}")
+            for state in folder.glob("global_step*"):  # It would count as one of the few that are kept.
+                if not (state / WHOLE).exists():
+                    shutil.rmtree(state)
 
 
 class Best:
@@ -45,12 +49,22 @@ class Best:
 
     def __init__(self, output: Path) -> None:
         self.folder = output / "best"
-        self.record = self.folder / "best.json"
+        self.record = self.folder / BEST_FILE
         self.new, self.old = output / ".best-new", output / ".best-old"
+
+    def check(self) -> None:
+        """Refuses a `best` that is the user's own, or that is damaged. Either would stop the run much later."""
+        require(
+            self.record.exists() or not self.folder.exists(),
+            f"{self.folder} would be replaced by the best policy, and no run wrote it. Move it away",
+        )
+        if self.record.exists():
+            read_json(self.record)
 
     def offer(self, step: int, metric: str, value: float, save: Callable[[Path], object]) -> None:
         if self.old.exists() and not self.folder.exists():  # A kill came between the two renames below.
             self.old.rename(self.folder)
+        self.check()
         held = read_json(self.record) if self.record.exists() else {}
         if not value > (held["value"] if held.get("metric") == metric else -math.inf):
             return

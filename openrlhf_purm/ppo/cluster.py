@@ -19,9 +19,9 @@ import torch
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.plugins import PLUGINS
-from openrlhf_purm.ppo import private_copy
-from openrlhf_purm.ppo.config import PPOConfig
-from openrlhf_purm.ppo.placement import Node
+from openrlhf_purm.ppo.cpu import private_copy
+from openrlhf_purm.ppo.plan.config import PPOConfig
+from openrlhf_purm.ppo.plan.placement import Node
 from openrlhf_purm.process import exit_on_sigterm
 
 _EVERYWHERE = NO_TELEMETRY | {
@@ -39,7 +39,7 @@ _LOOPBACK = {
 }
 _WITHOUT_CUDA = {
     "DS_ACCELERATOR": "cpu",
-    "OPENRLHF_VLLM_MODULE": "openrlhf_purm.ppo.engine",
+    "OPENRLHF_VLLM_MODULE": "openrlhf_purm.ppo.cpu.engine",
     # The actors take turns, so each gets every core, and gives it up when idle.
     "OMP_NUM_THREADS": str(torch.get_num_threads()),
     "OMP_WAIT_POLICY": "PASSIVE",

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from openrlhf_purm.chunks import by_halves
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -47,19 +49,22 @@ class Batcher(Generic[In, Out]):
             await self._answer(batch)
 
     async def _answer(self, batch: list[tuple[list[In], asyncio.Future[list[Out]]]]) -> None:
-        """After a failure each half is tried alone, so that an error reaches only the request that caused it."""
-        items = [item for request, _ in batch for item in request]
-        try:
-            results = iter(await asyncio.get_running_loop().run_in_executor(self._thread, self.function, items))
-        except Exception as error:
-            if len(batch) == 1 and not batch[0][1].done():
-                batch[0][1].set_exception(error)
-        else:
-            for request, future in batch:
-                answer = [next(results) for _ in request]
-                if not future.done():
-                    future.set_result(answer)
+        """An error reaches only the request that caused it. A request that was given up is not computed."""
+
+        def call(requests: Sequence[tuple[list[In], Any]]) -> list[list[Out]]:
+            results = iter(self.function([item for items, _ in requests for item in items]))
+            return [[next(results) for _ in items] for items, _ in requests]
+
+        if not (batch := [request for request in batch if not request[1].done()]):
             return
-        if len(batch) > 1:
-            await self._answer(batch[: len(batch) // 2])
-            await self._answer(batch[len(batch) // 2 :])
+        outcomes: list[Any] = await asyncio.get_running_loop().run_in_executor(
+            self._thread, list, by_halves(call, batch)
+        )
+        for part, outcome in outcomes:
+            for number, (_, future) in enumerate(batch[part]):
+                if future.done():
+                    continue
+                if isinstance(outcome, Exception):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(outcome[number])

@@ -1,52 +1,78 @@
-"""The settings of a reward: its model, its penalty and its gold."""
+"""The settings of a reward: its models, its penalty and its gold."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+import os
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import PurePath
+from typing import Any, Self
 
+from openrlhf_purm.data.files import split_sources
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
-
-UncertaintyName = Literal["excess", "posterior", "drift", "overlap", "std", "none"]
 
 
 @dataclass(frozen=True)
 class PenaltyConfig:
-    uncertainty: UncertaintyName | None = None
-    """u, in r − λ·u: by default excess in `purm ppo`, and posterior elsewhere."""
+    uncertainty: str | None = None
+    """u, in r − λ·u: posterior, drift, overlap, std, a plugin's, or none. A shaping can be named here too. By default
+    the penalty is excess in `purm ppo`, and posterior elsewhere."""
     weight: float | None = None
-    """λ: by default 0.2 for excess, 1 for posterior and std, 0.0125 for drift, 10 for overlap. 0 only logs u."""
+    """λ, the weight of the uncertainty, or of the shaping if that is alone. Each has its own default. 0 only logs u."""
+    shaping: str | None = None
+    """A penalty that reads only the rewards: excess, par or a plugin's."""
+    shaping_weight: float | None = None
+    """The weight of a shaping that comes on top of an uncertainty."""
+    options: dict[str, str] = field(default_factory=dict)
+    """Their own settings, as NAME VALUE …. Each is also a flag: --penalty.trusted for excess, --penalty.scale for par,
+    --penalty.window for overlap, and --penalty.drift_rate and --penalty.drift_origin for drift."""
     raw_units: bool = False
     """Leave r and u in the model's own units, instead of standardising them."""
-    trusted: float = 2.0
-    """The gain in reward, in standard deviations, that excess leaves alone."""
-    window: int = 0
-    """Measure overlap against this many recent rollouts. At 0 it is measured against the training data."""
-    drift_rate: float = 0.2
-    """How far drift's running mean moves towards each step's mean."""
-    drift_origin: int = 128
-    """Measure drift from the mean of this many first rollouts. At 0 it is measured from the training data's."""
+    reference: str | None = None
+    """A file of the starting policy's responses. A penalty that follows the run sees them before its first step."""
 
     def __post_init__(self) -> None:
-        require(self.weight is None or 0 <= self.weight < math.inf, "--penalty.weight must be finite and not negative")
-        require(0 <= self.trusted < math.inf, "--penalty.trusted must be finite and not negative")
-        require(min(self.window, self.drift_origin) >= 0, "--penalty.window and drift_origin must not be negative")
-        require(0 < self.drift_rate <= 1, "--penalty.drift_rate must be above 0 and at most 1")
-        untouched = (self.drift_rate, self.drift_origin) == (PenaltyConfig.drift_rate, PenaltyConfig.drift_origin)
-        require(self.uncertainty or untouched, "drift's settings need --penalty.uncertainty drift")
+        for name in ("weight", "shaping_weight"):
+            require(0 <= (getattr(self, name) or 0) < math.inf, f"--penalty.{name} must be finite and not negative")
+
+    def __str__(self) -> str:
+        """In a few words, for logs and plots. It must have been resolved."""
+        shaping = f", shaping {self.shaping} with weight {self.shaping_weight:g}" if self.shaping else ""
+        return f"uncertainty {self.uncertainty}, λ = {self.weight:g}{shaping}" + ", raw units" * self.raw_units
+
+    @classmethod
+    def of(cls, **settings: Any) -> Self:
+        """Any keyword that is not a field is an option."""
+        known = {one.name: settings.pop(one.name) for one in fields(cls) if one.name in settings}
+        return cls(**known | {"options": known.get("options", {}) | settings})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProxyConfig(RuntimeConfig):
     model_name_or_path: str = field()
-    """The reward model."""
-    model_weight: float = 1.0
-    """The weight of r − λ·u in the reward."""
+    """The reward model, or several separated by commas. NAME=PATH gives one its name in the logs."""
+    model_weight: tuple[float, ...] = (1.0,)
+    """The weight of r − λ·u in the reward: one for all the models, or one for each."""
     rule_weight: float = 1.0
     """The weight of your own reward, if you give one."""
 
-    def total(self, model_reward: float, rule_reward: float | None) -> float:
-        return self.model_weight * model_reward + self.rule_weight * (rule_reward or 0)
+    @property
+    def models(self) -> dict[str, str]:
+        """Each model's path, by its name in the logs."""
+        return name_models(split_sources(self.model_name_or_path))
+
+
+def name_models(paths: list[str]) -> dict[str, str]:
+    """A model is called after its folder, unless it is given as NAME=PATH."""
+    models = {}
+    for path in paths:
+        name, named, rest = path.partition("=")
+        if named and "/" not in name and not os.path.exists(path):  # noqa: PTH110
+            models[name] = rest
+        else:
+            models[re.sub("[=,]", "_", PurePath(path).name) or "reward"] = path
+    require(len(models) == len(paths), "two reward models have the same name. Name each, as in: helpful=A,safe=B")
+    return models
 
 
 @dataclass(frozen=True, kw_only=True)

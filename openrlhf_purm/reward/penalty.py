@@ -1,92 +1,121 @@
-"""r − λ·u. A penalty needs a model's calibration but not its weights, so one owner can serve many workers."""
+"""One reward model's penalty: λ·u, and any shaping. It needs the model's calibration, but not its weights."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from openrlhf_purm.errors import ScoreError, UserError
-from openrlhf_purm.model.score import Score, as_prediction
-from openrlhf_purm.reward.config import PenaltyConfig, UncertaintyName
-from openrlhf_purm.uncertainty.base import Uncertainty
-from openrlhf_purm.uncertainty.calibration import Calibration
-from openrlhf_purm.uncertainty.drift import Drift
-from openrlhf_purm.uncertainty.excess import Excess
-from openrlhf_purm.uncertainty.overlap import Overlap
-from openrlhf_purm.uncertainty.posterior import Posterior
-from openrlhf_purm.uncertainty.std import StandardDeviation
+from torch import Tensor
+
+from openrlhf_purm.errors import ScoreError, require
+from openrlhf_purm.plugins import load_plugins
+from openrlhf_purm.reward.config import PenaltyConfig
+from openrlhf_purm.shaping import SHAPINGS, Shaping
+from openrlhf_purm.uncertainty import UNCERTAINTIES, Calibration, Prediction, Uncertainty
 
 log = logging.getLogger(__name__)
 
+ALWAYS_LOGGED = "posterior"
+"""The uncertainty that is measured when the penalty uses none."""
 
-@dataclass(frozen=True)
-class Reward:
-    reward: float
-    """proxy_reward − penalty: the only figure that a policy trains on."""
+
+class Parts(NamedTuple):
+    """One model's figures for one sample."""
+
     proxy_reward: float
-    uncertainty: float
+    uncertainty: float | None
+    """None for a model that has not been calibrated."""
     penalty: float
-    """λ · uncertainty"""
-    prompt_cut: int
-    response_cut: int
-    gold_reward: float | None = None
+
+
+def resolve(config: PenaltyConfig, default: str = "posterior") -> PenaltyConfig:
+    """Fills in every name, weight and option. Resolving the result again changes nothing."""
+    load_plugins()
+    uncertainty, shaping = config.uncertainty or (None if config.shaping else default), config.shaping
+    weight, shaping_weight = config.weight, config.shaping_weight
+    if uncertainty in SHAPINGS:
+        require(not shaping, f"{uncertainty} and {shaping} are both shapings, and a penalty takes one")
+        uncertainty, shaping = None, uncertainty
+    if uncertainty in (None, "none"):
+        shaping_weight = weight if shaping_weight is None else shaping_weight
+        uncertainty, weight = ALWAYS_LOGGED, 0.0
+    assert uncertainty
+    weight = UNCERTAINTIES.find(uncertainty).default_weight if weight is None else weight
+    options = _own_options(UNCERTAINTIES, uncertainty, config)
+    if shaping in (None, "none"):
+        shaping = shaping_weight = None
+    elif shaping:
+        shaping_weight = SHAPINGS.find(shaping).default_weight if shaping_weight is None else shaping_weight
+        options |= _own_options(SHAPINGS, shaping, config)
+    for option in config.options.keys() - options.keys():
+        _complain_of(option, named=bool(config.uncertainty or config.shaping))
+    return replace(
+        config, uncertainty=uncertainty, weight=weight, shaping=shaping, shaping_weight=shaping_weight, options=options
+    )
+
+
+def _own_options(registry: Any, name: str, config: PenaltyConfig) -> dict[str, Any]:
+    return registry.resolve(
+        name, {key: config.options[key] for key in registry.defaults(name) if key in config.options}
+    )
+
+
+def _complain_of(option: str, named: bool) -> None:
+    """A preset may bring options for a penalty that the user then replaces, so that is only a warning."""
+    registries: list[Any] = [UNCERTAINTIES, SHAPINGS]
+    owners = [f"{one.flag} {name}" for one in registries for name in one if option in one.defaults(name)]
+    require(owners, f"there is no flag --penalty.{option}: no uncertainty or shaping has that option")
+    require(named, f"--penalty.{option} would do nothing. It and its like need {owners[0]}")
+    log.warning(f"--penalty.{option} is for {owners[0]}, and does nothing here")
 
 
 class Penalty:
-    def __init__(
-        self, calibration: Calibration | None, config: PenaltyConfig, default: UncertaintyName = "posterior"
-    ) -> None:
-        if calibration is None:
-            raise UserError("this reward model has no uncertainty yet. Give it one: purm calibrate RM PAIRS --out OUT")
-        name = config.uncertainty or default
-        for setting, owner in {"window": "overlap", "trusted": "excess", "drift_rate": "drift"}.items():
-            if name != owner and getattr(config, setting) != getattr(PenaltyConfig, setting):
-                log.warning(f"--penalty.{setting} is for {owner}, and does nothing to {name}")
-        self.uncertainty = _build(name, calibration, config)
-        self.weight = self.uncertainty.default_weight if config.weight is None else config.weight
-        origin = config.drift_origin if name == "drift" else 0
-        self.config = replace(config, uncertainty=name, weight=self.weight, drift_origin=origin)
-
-    def __str__(self) -> str:
-        window = f" (window {self.config.window:,})" if "window" in self.uncertainty.state else ""
-        units = "raw" if self.config.raw_units else "standardised"
-        return f"uncertainty {self.config.uncertainty}{window}, λ = {self.weight:g}, {units} units"
+    def __init__(self, calibration: Calibration | None, config: PenaltyConfig) -> None:
+        """`config` is resolved."""
+        require(
+            calibration or not (config.weight or config.shaping_weight),
+            "this reward model has no uncertainty yet. Give it one: purm calibrate RM PAIRS --out OUT",
+        )
+        self.calibration, self.config = calibration, config
+        self.uncertainty: Uncertainty | None = None
+        self.shaping: Shaping | None = None
+        if calibration:
+            name = str(config.uncertainty)
+            self.uncertainty = UNCERTAINTIES.build(name, _own_options(UNCERTAINTIES, name, config), calibration)
+        if calibration and config.shaping:
+            units = (float(calibration.reward_mean), float(calibration.reward_std)) if config.raw_units else (0.0, 1.0)
+            self.shaping = SHAPINGS.build(config.shaping, _own_options(SHAPINGS, config.shaping, config), *units)
 
     @property
-    def follows_run(self) -> bool:
-        return bool(self.uncertainty.state)
+    def stateful(self) -> dict[str, Uncertainty | Shaping]:
+        """The parts that follow a run."""
+        parts = {"uncertainty": self.uncertainty, "shaping": self.shaping}
+        return {name: part for name, part in parts.items() if part and part.state}
 
-    def __call__(self, scores: Sequence[Score]) -> list[Reward]:
-        """The reward of each sample. Changes nothing."""
-        if not scores:
-            return []
-        measured = self.uncertainty(as_prediction(scores)) / (1 if self.config.raw_units else self.uncertainty.unit)
-        if not measured.isfinite().all():
-            raise ScoreError(f"the uncertainty of sample {int((~measured.isfinite()).nonzero()[0]) + 1} is not finite")
-        rewards = [score.proxy_reward(self.config.raw_units) for score in scores]
-        return [
-            Reward(r - self.weight * u, r, u, self.weight * u, score.prompt_cut, score.response_cut)
-            for score, r, u in zip(scores, rewards, measured.tolist(), strict=True)
-        ]
+    def __call__(self, prediction: Prediction, prompts: Tensor) -> list[Parts]:
+        """Changes nothing."""
+        rewards = self._rewards(prediction)
+        if not self.uncertainty:
+            return [Parts(reward, None, 0.0) for reward in rewards.tolist()]
+        measured = self.measure(prediction)
+        penalties = (self.config.weight or 0) * measured.double()
+        if self.shaping:
+            penalties += (self.config.shaping_weight or 0) * self.shaping(rewards, prompts).double()
+        if not penalties.isfinite().all():
+            raise ScoreError(f"the penalty of sample {int((~penalties.isfinite()).nonzero()[0]) + 1} is not finite")
+        return list(map(Parts, rewards.tolist(), measured.tolist(), penalties.tolist()))
 
-    def observe(self, scores: Sequence[Score]) -> None:
-        """Advances a penalty that follows the run by one step's rollouts."""
-        if scores and self.follows_run:
-            self.uncertainty.observe(as_prediction(scores))
+    def measure(self, prediction: Prediction) -> Tensor:
+        """[n] The uncertainty alone."""
+        assert self.uncertainty
+        return self.uncertainty(prediction) / (1 if self.config.raw_units else self.uncertainty.unit)
 
+    def observe(self, prediction: Prediction, prompts: Tensor) -> None:
+        if self.uncertainty:
+            self.uncertainty.observe(prediction)
+        if self.shaping:
+            self.shaping.observe(self._rewards(prediction), prompts)
 
-def _build(name: UncertaintyName, calibration: Calibration, config: PenaltyConfig) -> Uncertainty:
-    match name:
-        case "excess":
-            return Excess(calibration, config.trusted)
-        case "posterior":
-            return Posterior(calibration)
-        case "drift":
-            return Drift(calibration, config.drift_rate, config.drift_origin)
-        case "overlap":
-            return Overlap(calibration, config.window)
-        case "std":
-            return StandardDeviation(calibration)
-        case "none":
-            return Uncertainty(calibration)
-    raise UserError(f"--penalty.uncertainty {name} is unknown. Choose from: {', '.join(get_args(UncertaintyName))}")
+    def _rewards(self, prediction: Prediction) -> Tensor:
+        if self.config.raw_units or not self.calibration:
+            return prediction.mean
+        return self.calibration.standardize(prediction.mean)

@@ -10,6 +10,7 @@ from typing import Any
 
 from openrlhf_purm.disk import read_json, write_text
 from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.folders import RUN_FILE
 
 FORMAT_VERSION = 2
 LOGGED = ("reward", "proxy_reward", "uncertainty", "penalty", "gold_reward")
@@ -58,7 +59,7 @@ class Journal:
 class RunLog:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self.run = self.folder / "run.json"
+        self.run = self.folder / RUN_FILE
         self.samples = Journal(self.folder / "samples.jsonl")
         self.evaluations = Journal(self.folder / "evaluations.jsonl")
         self.figures = Journal(self.folder / "steps.jsonl")
@@ -70,11 +71,27 @@ class RunLog:
         require(self.run.exists(), f"{self.folder} is not a run of `purm ppo`: it has no {self.run.name}")
         description = read_json(self.run)
         require(description["format_version"] <= FORMAT_VERSION, f"upgrade openrlhf-purm to open {self.folder}")
-        return description
+        return _from_format_1(description) if description["format_version"] == 1 else description
 
     def rewind(self, step: int) -> None:
         for journal in (self.samples, self.evaluations, self.figures):
             journal.rewind(step)
+
+
+def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
+    """It listed the options of every penalty, and it counted excess and `none` among the uncertainties."""
+    old = description["penalty"]
+    own = {"excess": ["trusted"], "overlap": ["window"], "drift": ["drift_rate", "drift_origin"]}
+    penalty = {
+        **{name: old[name] for name in ("uncertainty", "weight", "raw_units")},
+        **{"shaping": None, "shaping_weight": None, "reference": None},
+        "options": {name: old[name] for name in own.get(old["uncertainty"], [])},
+    }
+    if old["uncertainty"] == "excess":
+        penalty |= {"shaping": "excess", "shaping_weight": old["weight"]}
+    if old["uncertainty"] in ("excess", "none"):
+        penalty |= {"uncertainty": "posterior", "weight": 0.0}
+    return description | {"penalty": penalty}
 
 
 def means(lines: Sequence[Line], names: Sequence[str] = LOGGED) -> dict[str, float]:

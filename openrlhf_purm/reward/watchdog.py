@@ -3,7 +3,7 @@
 import faulthandler
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,12 +12,19 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def watchdog(seconds: float) -> Iterator[None]:
-    """A process has one timer, so only one thread may use this."""
-    faulthandler.dump_traceback_later(seconds, exit=True)  # It prints where every thread is stuck.
+def watchdog(seconds: float) -> Iterator[Callable[..., None]]:
+    """Yields a function that starts the time again, to be called after each pass of a model.
+
+    A process has one timer, so only one thread may use this.
+    """
+
+    def restart(*_: object) -> None:
+        faulthandler.dump_traceback_later(seconds, exit=True)  # It prints where every thread is stuck.
+
+    restart()
     try:
         with exit_if_the_gpu_fails():
-            yield
+            yield restart
     finally:
         faulthandler.cancel_dump_traceback_later()
 

@@ -4,46 +4,25 @@ import asyncio
 import json
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from openrlhf_purm.errors import ScoreError, UserError, first_line, require
+from openrlhf_purm.errors import ScoreError, UserError, first_line
 from openrlhf_purm.serving.config import Limits
 from openrlhf_purm.serving.metrics import Metrics
-from openrlhf_purm.serving.queue import Queue, Ticket
+from openrlhf_purm.serving.protocol import MAX_VALUES, Body, ClassifyRequest, RewardRequest
+from openrlhf_purm.serving.queue import MIB, Queue, Ticket
 
 log = logging.getLogger(__name__)
 
 
-class RewardRequest(BaseModel):
-    # Without fail_fast, a million wrong items would make a million errors.
-    query: Annotated[list[str], Field(fail_fast=True)] | None = None
-    messages: Annotated[list[Annotated[list[dict[str, Any]], Field(fail_fast=True)]], Field(fail_fast=True)] | None = (
-        None
-    )
-    """Whole conversations, in place of `query` and `prompts`."""
-    tools: list[Any] | None = None
-    finished: Annotated[list[bool], Field(fail_fast=True)] | None = None
-    prompts: Annotated[list[str], Field(fail_fast=True)] | None = None
-    labels: list[Any] | None = None
-
-    @property
-    def count(self) -> int:
-        return len(self.query or self.messages or ())
-
-
-Service = Callable[[RewardRequest], Awaitable[dict[str, Any]]]
-
-
-def create_app(service: Future[Service], limits: Limits, token: str | None) -> FastAPI:
-    """Requests that come while the service is loading wait for it."""
+def create_app(service: Future[Any], limits: Limits, token: str | None) -> FastAPI:
+    """Requests that come while the `RewardService` is loading wait for it."""
     app = FastAPI(openapi_url=None)
     queue = Queue(limits)
 
@@ -57,25 +36,33 @@ def create_app(service: Future[Service], limits: Limits, token: str | None) -> F
         if token and not secrets.compare_digest(given.encode(), f"Bearer {token}".encode()):
             raise HTTPException(401, "send the server's PURM_TOKEN as `Authorization: Bearer …`")
 
-    async def answer(request: Request) -> dict[str, Any]:
-        check_token(request)
-        with queue.ticket() as ticket:
-            body = await _read(request, ticket)
-            reply = await (await asyncio.wrap_future(service))(body)
-        metrics.count(reply)
+    async def compute(body: Body) -> dict[str, Any]:
+        loaded = await asyncio.wrap_future(service)
+        reply, rewards = await (loaded.get_reward if isinstance(body, RewardRequest) else loaded.classify)(body)
+        metrics.count(rewards, has_gold=bool(loaded.gold))
         return reply
 
-    @app.post("/get_reward")
-    async def get_reward(request: Request) -> Response:
+    async def answer(request: Request, kind: type[Body]) -> Response:
         with metrics.seconds.time():
             try:
-                status, reply = 200, await answer(request)
+                check_token(request)
+                with queue.ticket() as ticket:
+                    body = await _read(request, kind, ticket, limits.upload_seconds)
+                    status, reply = 200, await _unless_abandoned(request, compute(body))
             except Exception as error:
                 status, message = _refusal(error)
                 reply = {"error": message}
         metrics.requests.labels(status).inc()
-        headers = {"Retry-After": "1"} if status == 429 else None
+        headers = {429: {"Retry-After": "1"}, 408: {"Connection": "close"}}.get(status)
         return Response(json.dumps(reply), status, headers, media_type="application/json")
+
+    @app.post("/get_reward")
+    async def get_reward(request: Request) -> Response:
+        return await answer(request, RewardRequest)
+
+    @app.post("/classify")
+    async def classify(request: Request) -> Response:
+        return await answer(request, ClassifyRequest)
 
     @app.get("/health")
     async def health() -> Response:
@@ -98,19 +85,31 @@ def _refusal(error: Exception) -> tuple[int, str]:
     return 500, first_line(error)
 
 
-async def _read(request: Request, ticket: Ticket) -> RewardRequest:
-    data = bytearray()
-    async for chunk in request.stream():
-        ticket.add(size=len(chunk))
-        data += chunk
+async def _read(request: Request, kind: type[Body], ticket: Ticket, seconds: float) -> Body:
+    """The client has `seconds` for each MiB, so that one that stalls or trickles cannot keep its place in the queue."""
+    data, loop = bytearray(), asyncio.get_running_loop()
     try:
-        body = RewardRequest.model_validate_json(data)
-    except ValidationError as error:
-        problem = error.errors(include_url=False, include_input=False)[0]
-        raise UserError(f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}") from None
-    require((body.query is None) != (body.messages is None), "query: Field required, or else `messages`, but not both")
+        async with asyncio.timeout(seconds) as timer:
+            async for chunk in request.stream():
+                ticket.add(size=len(chunk))
+                if len(data) // MIB < (len(data) + len(chunk)) // MIB:
+                    timer.reschedule(loop.time() + seconds)
+                data += chunk
+    except TimeoutError:
+        raise HTTPException(408, f"the body stopped coming for {seconds:g} s (--limit.upload_seconds)") from None
+    body = await asyncio.to_thread(kind.parse, data) if len(data) > MAX_VALUES else kind.parse(data)
     ticket.add(samples=body.count)
-    for name in ("prompts", "labels", "tools", "finished"):
-        column = getattr(body, name)
-        require(column is None or len(column) == body.count, f"`{name}` and the samples differ in length")
     return body
+
+
+async def _unless_abandoned(request: Request, work: Any) -> Any:
+    """Once its body is read, all that can still come from a client is that it has gone."""
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(request.receive())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise ClientDisconnect
+        return tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()

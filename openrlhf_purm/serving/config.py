@@ -30,17 +30,22 @@ class Limits:
     queued_samples: int = 65_536
     """While this many samples are unanswered, another request gets 429."""
     batch_seconds: float = 900
-    """The server exits if the reward model is still on one batch after this long."""
+    """The server exits if the reward model is still on one forward pass after this long."""
+    upload_seconds: float = 10
+    """A client that takes longer to send a MiB of its request gets 408."""
 
     def __post_init__(self) -> None:
-        require(self.batch_seconds > 0, "--limit.batch_seconds must be positive")
+        require(
+            min(self.batch_seconds, self.upload_seconds) > 0,
+            "--limit.batch_seconds and upload_seconds must be positive",
+        )
         require(0 < self.body_mib <= self.queued_mib, "--limit.body_mib must be from 1 to --limit.queued_mib")
         require(0 < self.samples <= self.queued_samples, "--limit.samples must be from 1 to --limit.queued_samples")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
-    """Serves r − λ·u to OpenRLHF's --reward.remote_url, at POST /get_reward."""
+    """Serves r − λ·u to OpenRLHF's --reward.remote_url, at POST /get_reward, and as vLLM does at /classify."""
 
     reward: ProxyConfig
     gold: GoldConfig = field(default_factory=GoldConfig)
@@ -55,9 +60,11 @@ class ServeConfig:
     port: int = 5000
     """The port to listen on."""
     block_size: int = 1024
-    """A penalty that follows the run advances after every so many samples. Set it to the samples in one step."""
+    """The samples in one step, for a penalty that follows the run, where requests do not name their `step`."""
     state_file: Path | None = None
-    """Keeps such a penalty's state, so that a restarted server goes on with it."""
+    """Where such a penalty's state outlives a restart: by default in your folder for application state."""
+    fresh_state: bool = False
+    """Begin a new run, instead of going on from that state."""
 
     def __post_init__(self) -> None:
         require(self.block_size > 0, "--block_size must be positive")

@@ -1,12 +1,14 @@
 """What `GET /metrics` tells Prometheus."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, Summary
 
 from openrlhf_purm.serving.queue import Queue
+
+if TYPE_CHECKING:
+    from openrlhf_purm.reward.pipeline import Reward
 
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 90, 180)
 """OpenRLHF gives up on a request after 180 seconds."""
@@ -25,14 +27,10 @@ class Metrics:
         self.gaps = Counter("purm_gold_gaps", "Samples that gold failed to score", registry=registry)
         self.figures = Summary("purm_figure", "The figures in `extra_logs`", ["name"], registry=registry)
 
-    def count(self, reply: dict[str, Any]) -> None:
-        logs = reply["extra_logs"]
-        self.samples.inc(len(reply["rewards"]))
-        self.cut.inc(sum(map(any, zip(logs["prompt_cut"], logs["response_cut"], strict=True))))
-        for name, values in logs.items():
-            figure = self.figures.labels(name)
-            for value in values:
-                if math.isnan(value):
-                    self.gaps.inc()
-                else:
-                    figure.observe(value)
+    def count(self, rewards: Sequence["Reward"], has_gold: bool) -> None:
+        self.samples.inc(len(rewards))
+        for reward in rewards:
+            self.cut.inc(bool(reward.prompt_cut or reward.response_cut))
+            self.gaps.inc(has_gold and reward.gold_reward is None)
+            for name, value in reward.figures().items():
+                self.figures.labels(name).observe(value)

@@ -24,8 +24,12 @@ class RewardServiceError(BaseException):
 
 
 def reward_func(queries: list[str], prompts: list[str], labels: list[Any]) -> dict[str, Any]:
+    return post({"query": queries, "prompts": prompts, "labels": labels})
+
+
+def post(fields: dict[str, Any]) -> dict[str, Any]:
     url = os.environ.get("PURM_URL", "http://127.0.0.1:5000/get_reward")
-    body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
+    body = json.dumps(fields, default=str).encode()
     request = Request(url, body, {"Content-Type": "application/json"})
     if token := os.environ.get("PURM_TOKEN", "").strip():
         request.add_unredirected_header("Authorization", f"Bearer {token}")

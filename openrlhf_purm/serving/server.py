@@ -8,11 +8,12 @@ import socket
 from concurrent.futures import Future
 from ipaddress import ip_address
 from threading import Thread
+from typing import Any
 
 import uvicorn
 
 from openrlhf_purm.errors import UserError, require
-from openrlhf_purm.serving.app import Service, create_app
+from openrlhf_purm.serving.app import create_app
 from openrlhf_purm.serving.config import ServeConfig
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def serve(config: ServeConfig) -> None:
     raise_file_limit()
     token = os.environ.get("PURM_TOKEN", "").strip() or None
     listener = _listen(config.host, config.port, token)
-    service: Future[Service] = Future()
+    service: Future[Any] = Future()
     service.set_running_or_notify_cancel()  # So that a request that is given up cannot cancel it.
     app = create_app(service, config.limit, token)
     server = uvicorn.Server(
@@ -54,9 +55,11 @@ def serve(config: ServeConfig) -> None:
             server.should_exit = True
 
     Thread(target=load, daemon=True).start()
-    server.run([listener])
-    if service.done():
-        service.result()
+    try:
+        server.run([listener])
+    finally:
+        if service.done():
+            service.result().save_state()
 
 
 def _listen(host: str, port: int, token: str | None) -> socket.socket:

@@ -1,19 +1,15 @@
 """Gives a trained model its reference population, and with it an uncertainty."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from openrlhf_purm.data.config import DataConfig
-from openrlhf_purm.data.selection import training_pairs
+from openrlhf_purm.data.sources import PairSource
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
-from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import check_output
-from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.card import public_name
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.training.states import PairStates, compute_states
 from openrlhf_purm.uncertainty.calibration import Calibration
@@ -21,21 +17,22 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 log = logging.getLogger(__name__)
 
 
-def calibrate(name: str, config: DataConfig, out: Path, runtime: RuntimeConfig, pairs: int, overwrite: bool) -> None:
+def calibrate_on(model: RewardModel, source: PairSource, most_pairs: int) -> None:
     """Calibrates an existing model. No weight changes, so neither does its ranking."""
-    require(not runtime.trust_remote_code, "a checkpoint holds no code, so leave out --reward.trust_remote_code")
-    next(training_pairs(config, seed=0))
-    check_output(out, overwrite, "--overwrite")
-    template = config.tokenizer_chat_template
-    model = RewardModel.from_pretrained(name, runtime=runtime, max_len=config.max_len, chat_template=template)
     tally = Tally()
-    data = tokenized(training_pairs(config, 0, tally), model.render, tally)
+    data = tokenized(source.read(tally), model.render, tally)
     log.info(tally)
-    states = reference_states(model, data, pairs)
-    log.info(f"the model ranks {float((states.log_probs(model).exp() > 0.5).float().mean()):.1%} of them as labelled")
+    states = reference_states(model, data, most_pairs)
     fit_calibration(model, states)
-    model.save_pretrained(out, overwrite=True)
-    log.info(f"saved {out}")
+    record_data(model, states, "Calibrated on", source, len(states))
+    log.info(f"the model ranks {model.facts['accuracy']:.1%} of them as labelled")
+
+
+def record_data(model: RewardModel, states: PairStates, use: str, source: PairSource, pairs: int) -> None:
+    """For the model's card."""
+    accuracy = float((states.log_probs(model).exp() > 0.5).float().mean())
+    data = {"use_of_data": use, "data": list(map(public_name, source.names)), "pairs": pairs, "accuracy": accuracy}
+    model.facts = model.facts | data
 
 
 def reference_states(model: RewardModel, data: Any, limit: int) -> PairStates:

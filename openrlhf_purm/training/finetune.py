@@ -22,7 +22,7 @@ from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.training import launch
 from openrlhf_purm.training.config import LoraConfig, TrainConfig
-from openrlhf_purm.training.objective import Objective, Rows
+from openrlhf_purm.training.objective import Objective, Others, Rows
 from openrlhf_purm.training.resume import SAVED, latest_state, tidy
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class PairTrainer(Trainer):
     micro_batch_size: int | None = None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Rows], num_items_in_batch: None = None) -> Tensor:
-        passes = self._passes(inputs["rows"])
+        passes = self._passes(model, inputs["rows"])
         loss = torch.zeros((), device=self.args.device)
         for number, inputs in enumerate(passes, 1):
             self.accelerator.gradient_state._set_sync_gradients(number == len(passes))
@@ -45,21 +45,36 @@ class PairTrainer(Trainer):
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: dict[str, Rows], *_: Any, **__: Any) -> tuple[Any, ...]:
-        return sum(self.compute_loss(model, one_pass) for one_pass in self._passes(inputs["rows"])), None, None
+        return sum(self.compute_loss(model, one_pass) for one_pass in self._passes(model, inputs["rows"])), None, None
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs  # Lists of token ids: the forward pass makes its own tensors.
 
-    def _passes(self, rows: Rows) -> list[dict[str, Any]]:
+    def _passes(self, wrapped: nn.Module, rows: Rows) -> list[dict[str, Any]]:
         model = self.model.model
         packed = is_packed(model.backbone)
         rows = sorted(rows, key=lambda row: row["chosen"] if packed else -_tokens(row, packed))
         parts = even_parts([_tokens(row, packed) for row in rows], model.token_budget, self.micro_batch_size)
         groups = [rows[part] for part in parts]
-        passes = [{"rows": group, "weight": len(group) / len(rows)} for group in groups]
+        passes: list[dict[str, Any]] = [{"rows": group, "weight": len(group) / len(rows)} for group in groups]
         # ZeRO reduces in every pass, so a rank with fewer passes than the others adds weightless ones.
         most = int(self.accelerator.gather(torch.tensor([len(passes)], device=self.args.device)).max())
-        return passes + [{"rows": groups[-1][-1:], "weight": 0.0}] * (most - len(passes))
+        passes += [{"rows": groups[-1][-1:], "weight": 0.0}] * (most - len(passes))
+        return (
+            self._with_others(wrapped, passes) if self.model.needs_whole_step and most * launch.ranks() > 1 else passes
+        )
+
+    @torch.no_grad()
+    def _with_others(self, wrapped: nn.Module, passes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Gives each pass the states of all the step's other pairs, for the cost of one more forward pass."""
+        states = [wrapped(rows=one["rows"], weight=None)["hidden"].cpu() for one in passes]
+        own = {(launch.rank(), n): Others(one["rows"], states[n]) for n, one in enumerate(passes) if one["weight"]}
+        step = {key: part for parts in launch.gather(own) for key, part in parts.items()}
+        for key in own:
+            rest = [part for other, part in step.items() if other != key]
+            others = Others([row for part in rest for row in part.rows], torch.cat([part.hidden for part in rest]))
+            passes[key[1]] = passes[key[1]] | {"others": others}
+        return passes
 
 
 def _tokens(row: dict[str, Any], packed: bool) -> int:

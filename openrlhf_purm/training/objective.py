@@ -1,6 +1,6 @@
 """The loss that fine-tuning minimises."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,19 @@ from openrlhf_purm.model.formats import identify
 from openrlhf_purm.model.forward import Pass
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.onednn import fast_linears
+from openrlhf_purm.training import launch
+from openrlhf_purm.training.whole_step import couples_pairs, with_the_others
 
 Rows = list[dict[str, Any]]
+
+_SIDES = ("chosen", "rejected")
+
+
+class Others(NamedTuple):
+    """The pairs of a step that are not in this pass, on any rank."""
+
+    rows: Rows
+    hidden: Tensor
 
 
 class Objective(nn.Module):
@@ -24,21 +35,23 @@ class Objective(nn.Module):
     def __init__(self, model: RewardModel, name: str) -> None:
         super().__init__()
         self.model = model
+        self.needs_whole_step = couples_pairs(model.head, len(model.feature_shift))
         self.language = _language_loss(model, name) if uses_language_loss(model.config.method) else None
 
-    def forward(self, rows: Rows, weight: float) -> dict[str, Tensor]:
+    def forward(self, rows: Rows, weight: float | None, others: Others | None = None) -> dict[str, Tensor]:
+        """With no `weight` it gives only the rows' states. With `others` the head's loss is the whole step's."""
         model = self.model
-        sequences = [row[side] for row in rows for side in ("chosen", "rejected")]
         with fast_linears(model.backbone):
-            result: Pass = model(sequences, every_state=bool(self.language))
+            result: Pass = model([row[side] for row in rows for side in _SIDES], every_state=bool(self.language))
         device = result.pooled.device
-        target, margin, index = (
-            torch.tensor([row[key] for row in rows], device=device) for key in ("target", "margin", "index")
-        )
-        lengths = torch.tensor([len(ids) for ids in sequences], device=device).view(-1, 2)
         with torch.autocast(device.type, enabled=False):
-            hidden = model.standardize(result.pooled).unflatten(0, (-1, 2))
-            loss = model.head.objective(hidden, Labels(target, margin, lengths, index))
+            hidden, judged = model.standardize(result.pooled).unflatten(0, (-1, 2)), rows
+            if weight is None:
+                return {"hidden": hidden}
+            if others:
+                judged = rows + others.rows
+                hidden = with_the_others(hidden, others.hidden, share=weight / launch.ranks())
+            loss = model.head.objective(hidden, _labels(judged, device))
         if self.language:
             responses = [row["chosen"][max(1, row["start"]) :] for row in rows]
             # Each token is predicted from the state of the one before it.
@@ -50,6 +63,14 @@ class Objective(nn.Module):
             tokens = torch.tensor([token for ids in responses for token in ids], device=device)
             loss = self.language(loss, result.states[places], tokens, list(map(len, responses)))
         return {"loss": weight * loss}
+
+
+def _labels(rows: Rows, device: torch.device) -> Labels:
+    target, margin, index = (
+        torch.tensor([row[key] for row in rows], device=device) for key in ("target", "margin", "index")
+    )
+    lengths = torch.tensor([[len(row[side]) for side in _SIDES] for row in rows], device=device)
+    return Labels(target, margin, lengths, index)
 
 
 def _language_loss(model: RewardModel, name: str) -> LanguageLoss:

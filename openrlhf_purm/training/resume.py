@@ -2,10 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 from openrlhf_purm.disk import PAUSE_FILE, read_json, write_text
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.checkpoint import check_output
 from openrlhf_purm.training.config import CheckpointConfig, TrainConfig
 
 _RECORD = "settings.json"
@@ -13,26 +13,36 @@ SAVED = "saved"
 """A file that appears in a state once every rank has finished writing it."""
 
 
-def claim_output(config: TrainConfig) -> bool:
-    """Whether to resume. Another run's model or states are refused, unless the user gave them up."""
-    ckpt, settings = config.ckpt, _settings(config)
+def may_resume(config: TrainConfig, fingerprints: dict[str, str] | None = None) -> bool:
+    """Another run's states are refused, unless the user gave them up. Changes nothing.
+
+    `fingerprints` are of the data and the model, by what to call them, once those have loaded.
+    """
+    ckpt, settings = config.ckpt, _settings(config) | (fingerprints or {})
+    if not _states(ckpt):
+        return False
     record = ckpt.states / _RECORD
-    states = [*ckpt.states.glob("checkpoint-*"), *ckpt.states.glob("teacher/checkpoint-*")]
-    wanted = states and (ckpt.load_enable or not ckpt.overwrite)
-    earlier = read_json(record) if wanted and record.exists() else {}
-    resume = bool(ckpt.load_enable and states and earlier == settings)
-    if states and not resume:
-        changed = ", ".join(f"--{flag}" for flag in settings if earlier.get(flag) != settings[flag])
-        cure = (
-            f" with another {changed}. Choose another folder" if changed else ". Pass --ckpt.load_enable to resume it"
-        )
-        require(ckpt.overwrite, f"{ckpt.states} holds another run{cure}, or pass --ckpt.overwrite")
-    check_output(ckpt.output_dir, ckpt.overwrite or resume)
-    for state in [] if resume else states:
+    require(record.exists(), f"{ckpt.states} holds another tool's checkpoints. Choose another --ckpt.path")
+    if ckpt.overwrite and not ckpt.load_enable:
+        return False
+    earlier = read_json(record)
+    changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
+    if ckpt.load_enable and not changed:
+        return True
+    names = ", ".join(name if name in (fingerprints or ()) else f"--{name}" for name in changed)
+    cure = f" with another {names}. Choose another folder" if changed else ". Pass --ckpt.load_enable to resume it"
+    require(ckpt.overwrite, f"{ckpt.states} holds another run{cure}, or pass --ckpt.overwrite")
+    return False
+
+
+def begin(config: TrainConfig, fingerprints: dict[str, str]) -> bool:
+    """Clears away the states that are not to be resumed, and records this run. Returns whether it resumes."""
+    resume = may_resume(config, fingerprints)
+    for state in [] if resume else _states(config.ckpt):
         shutil.rmtree(state)
-    (ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
+    (config.ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
     if not config.rm.freeze_backbone:  # Even with no --ckpt.save_steps, a pause leaves a state.
-        write_text(record, json.dumps(settings))
+        write_text(config.ckpt.states / _RECORD, json.dumps(_settings(config) | fingerprints))
     return resume
 
 
@@ -45,6 +55,10 @@ def tidy(config: CheckpointConfig) -> None:
 def latest_state(config: CheckpointConfig) -> str | None:
     states = [path.parent for path in config.states.glob(f"checkpoint-*/{SAVED}")] if config.load_enable else []
     return str(max(states, key=lambda state: int(state.name.removeprefix("checkpoint-")))) if states else None
+
+
+def _states(config: CheckpointConfig) -> list[Path]:
+    return [*config.states.glob("checkpoint-*"), *config.states.glob("teacher/checkpoint-*")]
 
 
 def _settings(config: TrainConfig) -> dict[str, str]:

@@ -1,1 +1,19 @@
-"""One file a kind of u, and the calibration that they read."""
+"""One file for each kind of u, their registry, and the calibration that they read."""
+
+from openrlhf_purm.methods.base import Prediction
+from openrlhf_purm.registry import Registry
+from openrlhf_purm.uncertainty.base import Uncertainty
+from openrlhf_purm.uncertainty.calibration import Calibration
+from openrlhf_purm.uncertainty.drift import Drift
+from openrlhf_purm.uncertainty.overlap import Overlap
+from openrlhf_purm.uncertainty.posterior import Posterior
+from openrlhf_purm.uncertainty.std import StandardDeviation
+
+__all__ = ["UNCERTAINTIES", "Calibration", "Prediction", "Uncertainty", "register"]
+
+UNCERTAINTIES = Registry[Uncertainty](
+    "--penalty.uncertainty",
+    "--penalty",
+    {"posterior": Posterior, "drift": Drift, "overlap": Overlap, "std": StandardDeviation},
+)
+register = UNCERTAINTIES.register

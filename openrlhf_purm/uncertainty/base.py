@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from openrlhf_purm.errors import UserError
@@ -11,9 +10,14 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 
 
 class Uncertainty:
-    """u = 0. Subclasses measure something, and those that follow a run keep what they have seen in `state`."""
+    """Says how little the model knows of each sample. The keyword-only arguments of `__init__` are its options.
 
-    default_weight: ClassVar[float] = 0.0
+    One that follows a run keeps what it has seen in `state`, which is saved and restored with the run.
+    """
+
+    default_weight: ClassVar[float] = 1.0
+    needs_run: ClassVar[bool] = False
+    """Whether it says nothing until it has seen some training steps."""
 
     def __init__(self, calibration: Calibration) -> None:
         self.calibration = calibration
@@ -23,16 +27,13 @@ class Uncertainty:
 
     def __call__(self, prediction: Prediction) -> Tensor:
         """[n] The raw u of each sample. Changes nothing."""
-        return torch.zeros_like(prediction.mean)
+        raise NotImplementedError
 
     def observe(self, prediction: Prediction) -> None:
-        """Takes in one step's rollouts."""
+        """Takes in one step's rollouts, after they have been rewarded."""
 
-    def restore(self, state: dict[str, Tensor]) -> bool:
-        """Takes up a saved `state`, unless it is of another kind of uncertainty. Says whether it did."""
-        if fits := state.keys() == self.state.keys():
-            self.state = state
-        return fits
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.state = state
 
 
 def population_std(calibration: Calibration, name: str) -> Tensor:

@@ -1,6 +1,8 @@
 """What a model remembers of its training data: the reference for rewards and for every uncertainty."""
 
+import hashlib
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -57,6 +59,11 @@ class Calibration:
             population_mean=mean,
             population_std=None if samples.std is None else samples.std.cpu(),
         )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It stands for the whole model, since other weights or data give other rewards on the training samples."""
+        return hashlib.sha256(torch.cat([self.population_mean, self.centre]).numpy().tobytes()).hexdigest()[:32]
 
     def standardize(self, reward: Tensor) -> Tensor:
         return (reward - self.reward_mean) / self.reward_std

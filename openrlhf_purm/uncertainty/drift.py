@@ -13,16 +13,20 @@ class Drift(Uncertainty):
 
     z is the centred input of the last layer, Σ its covariance over the reference population, and m its running mean
     over rollouts. u is signed. Its mean over a step is about the policy's squared distance from the centre, in
-    standard deviations. z is centred on the run's first `origin` rollouts, which pay nothing, or else on the reference.
+    standard deviations. z is centred on the run's first `drift_origin` rollouts, or with none on the reference.
+    Each step moves m by `drift_rate` of the way to its own mean.
     """
 
     default_weight = 0.0125
+    needs_run = True
 
-    def __init__(self, calibration: Calibration, rate: float, origin: int = 0) -> None:
+    def __init__(self, calibration: Calibration, *, drift_rate: float = 0.2, drift_origin: int = 128) -> None:
         super().__init__(calibration)
-        self.rate, self.origin = rate, origin
+        if not 0 < drift_rate <= 1 or drift_origin < 0:
+            raise ValueError("drift_rate must be above 0 and at most 1, and drift_origin must not be negative")
+        self.rate, self.origin = drift_rate, drift_origin
         self.state = {"mean": torch.zeros_like(calibration.centre)}
-        if origin:
+        if drift_origin:
             self.state |= {"centre": calibration.centre, "seen": torch.tensor(0)}
 
     def __call__(self, prediction: Prediction) -> Tensor:
@@ -39,11 +43,6 @@ class Drift(Uncertainty):
             }
         else:
             self.state = state | {"mean": state["mean"].lerp(self._centred(prediction).mean(0), self.rate)}
-
-    def restore(self, state: dict[str, Tensor]) -> bool:
-        if self.origin and state.keys() == {"mean"}:  # It was measured from the reference, and goes on so.
-            state = state | {"centre": self.calibration.centre, "seen": torch.tensor(self.origin)}
-        return super().restore(state)
 
     def _centred(self, prediction: Prediction) -> Tensor:
         return prediction.features - self.state.get("centre", self.calibration.centre)

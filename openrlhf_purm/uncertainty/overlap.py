@@ -31,8 +31,10 @@ class Overlap(Uncertainty):
 
     default_weight = 10.0
 
-    def __init__(self, calibration: Calibration, window: int) -> None:
+    def __init__(self, calibration: Calibration, *, window: int = 0) -> None:
         super().__init__(calibration)
+        if window < 0:
+            raise ValueError("window must not be negative")
         self.window = window
         self.stored = torch.stack([calibration.population_mean, population_std(calibration, "overlap")])
         reach = float(16 * calibration.reward_std + 8 * self.stored[1].median())
@@ -65,11 +67,10 @@ class Overlap(Uncertainty):
             self.state = {"window": seen[:, -self.window :]}
             self._update(new, gone=seen[:, : -self.window])
 
-    def restore(self, state: dict[str, Tensor]) -> bool:
-        restored = super().restore(state)
+    def restore(self, state: dict[str, Tensor]) -> None:
+        super().restore(state)
         self.roots, self.misfits = torch.zeros(NODES, dtype=torch.float64), torch.empty(2, 0)
         self._update(self.population, gone=torch.empty(2, 0))
-        return restored
 
     def _update(self, new: Tensor, gone: Tensor) -> None:
         for sign, changed in ((1, new), (-1, gone)):

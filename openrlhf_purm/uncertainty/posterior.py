@@ -14,8 +14,6 @@ class Posterior(Uncertainty):
     d = z(chosen) − z(rejected).
     """
 
-    default_weight = 1.0
-
     def __init__(self, calibration: Calibration) -> None:
         super().__init__(calibration)
         self.unit = float(calibration.typical_posterior)

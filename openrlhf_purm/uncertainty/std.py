@@ -10,8 +10,6 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 class StandardDeviation(Uncertainty):
     """u = σ, in multiples of its mean over the reference population."""
 
-    default_weight = 1.0
-
     def __init__(self, calibration: Calibration) -> None:
         super().__init__(calibration)
         self.unit = float(population_std(calibration, "std").mean())

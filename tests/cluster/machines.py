@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HOME
 
-from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.ppo.cpu import private_copy
 
 ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2"}
 

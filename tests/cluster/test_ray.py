@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.ppo.cpu import private_copy
 from openrlhf_purm.reward.run_log import RunLog
 from openrlhf_purm.serving import reward_func
 from tests.cluster.machines import wait_for
@@ -51,7 +51,7 @@ def test_stock_openrlhf_trains_against_the_server_and_stops_when_it_is_gone(clus
     serve = f"purm serve --reward.model_name_or_path {job['REWARD']} --gold.model_name_or_path {job['GOLD']}"
     other.start(f"{serve} --host {other.address}", "server.log", PURM_TOKEN="s3cret-token")
     other_door = {"PURM_URL": f"http://{other.address}:5000/get_reward", "PURM_TOKEN": "s3cret-token"}
-    without_cuda = {"PYTHONPATH": str(private_copy.prepare()), "OPENRLHF_VLLM_MODULE": "openrlhf_purm.ppo.engine"}
+    without_cuda = {"PYTHONPATH": str(private_copy.prepare()), "OPENRLHF_VLLM_MODULE": "openrlhf_purm.ppo.cpu.engine"}
     head.start("ray start --block --head --port 7000 --num-gpus 2 --num-cpus 3 --disable-usage-stats "
                f"--node-ip-address {head.address} --include-dashboard false --min-worker-port 0 --max-worker-port 0",
                "stock-ray.log", **other_door, **without_cuda)  # fmt: skip

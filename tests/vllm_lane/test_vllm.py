@@ -11,7 +11,7 @@ import pytest
 from openrlhf_purm import RewardModel
 from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.model.reward_model import as_samples
-from openrlhf_purm.ppo import private_copy
+from openrlhf_purm.ppo.cpu import private_copy
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import ROOT, SMOL, call, means, save_backbone, train_rm, write_jsonl
 from tests.ppo_helpers import DRIFT, Watched, assert_replays, scalars

@@ -1,0 +1,110 @@
+"""An output folder has one owner. It claims the folder, replaces only what is of its kind, and never its own input."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from openrlhf_purm.disk import CONFIG_FILE, locked
+from openrlhf_purm.errors import UserError, require
+
+CALIBRATION_FILE = "calibration.safetensors"
+RUN_FILE = "run.json"
+BEST_FILE = "best.json"
+DEMO_FILE = ".purm-demo"
+
+_MODEL_FILES = (
+    *(CONFIG_FILE, "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A kind of thing that a command leaves in a folder."""
+
+    title: str
+    marker: str | None
+    """A file whose presence says that the folder's `names` were written by us."""
+    names: tuple[str, ...]
+    """Patterns for all that the command may write, replace or delete there."""
+
+    def is_in(self, folder: Path) -> bool:
+        return bool(self.marker and (folder / self.marker).exists())
+
+    def covers(self, folder: Path, path: Path) -> bool:
+        folder, path = folder.resolve(), path.resolve()
+        return path.is_relative_to(folder) and any(
+            map(Path(*path.relative_to(folder).parts[:1] or "_").match, self.names)
+        )
+
+
+REWARD_MODEL = Output("a reward model", CALIBRATION_FILE, (*_MODEL_FILES, CALIBRATION_FILE))
+EXPORT = Output("an exported classifier", None, _MODEL_FILES)
+PPO_RUN = Output(
+    "a PPO run",
+    RUN_FILE,
+    (
+        *(RUN_FILE, "samples.jsonl", "evaluations.jsonl", "steps.jsonl", "best", "tensorboard"),
+        *(*_MODEL_FILES, "generation_config.json", "adapter_config.json", "adapter_model.*"),
+    ),
+)
+DEMO = Output("a demo", DEMO_FILE, ("pairs.jsonl", "prompts.jsonl", "proxy*", "no-penalty*", "penalty*", "report.html"))
+_OWNERS = (REWARD_MODEL, PPO_RUN)
+
+
+def check(folder: Path, output: Output, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuses a folder in which writing `output` would destroy something else. Changes nothing."""
+    for other in _OWNERS:
+        require(other is output or not other.is_in(folder), f"{folder} holds {other.title}. Choose another folder")
+    keep_inputs(inputs, lambda path: output.covers(folder, path))
+    # A kill during the last renames of a first save leaves some of a model's files, and the rest in `.saving`.
+    if not output.is_in(folder) and not (output.marker and (folder / ".saving" / output.marker).exists()):
+        found = sorted({path.name for name in output.names for path in folder.glob(name)})
+        require(
+            not found,
+            f"{folder} holds {', '.join(found[:3])}, which would be replaced, and it is not {output.title} of ours. "
+            "Choose another folder",
+        )
+
+
+def keep_inputs(inputs: Iterable[str | Path], is_replaced: Callable[[Path], bool]) -> None:
+    for path in map(Path, inputs):
+        require(
+            not (os.path.exists(path) and is_replaced(path)),  # noqa: PTH110
+            f"{path} is an input of this command, and the command would replace it. Move it, or write elsewhere",
+        )
+
+
+@contextmanager
+def claim(folder: Path, output: Output, inputs: Iterable[str | Path] = ()) -> Iterator[None]:
+    """Keeps other processes from claiming the folder until the block ends. Its owner may claim it again meanwhile."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+    with locked(folder):
+        check(folder, output, inputs)
+        yield
+
+
+@contextmanager
+def claim_model(folder: Path, overwrite: bool, flag: str, inputs: Iterable[str | Path] = ()) -> Iterator[None]:
+    """`flag` is how the user allows an earlier reward model to be replaced."""
+    with claim(folder, REWARD_MODEL, inputs):
+        require(
+            overwrite or not (folder / CONFIG_FILE).exists(),
+            f"{folder} already holds a model. Choose another folder, or pass {flag}",
+        )
+        yield
+
+
+def check_file(path: Path, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuses to write a single file over an input, or over a part of a run or a model."""
+    keep_inputs(inputs, lambda given: given.resolve() == path.resolve())
+    for folder in path.resolve().parents:
+        for owner in filter(lambda owner: owner.is_in(folder), _OWNERS):
+            require(not owner.covers(folder, path), f"{path} is part of {owner.title}. Choose another file")

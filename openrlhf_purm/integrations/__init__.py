@@ -1,0 +1,1 @@
+"""The reward for trainers other than OpenRLHF."""

@@ -1,0 +1,179 @@
+"""OpenRLHF's flags, read by OpenRLHF's own parser."""
+
+import ast
+import inspect
+import logging
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from openrlhf.cli import train_ppo_ray
+
+from openrlhf_purm.data.files import split_sources
+from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.ppo.checkpoints import Checkpoints
+from openrlhf_purm.ppo.cluster import absolute
+from openrlhf_purm.ppo.plan.config import PPOConfig
+from openrlhf_purm.ppo.plan.plan import Plan, Ranks
+from openrlhf_purm.reward.run_log import RunLog
+
+log = logging.getLogger(__name__)
+
+EXCESS_KL = 0.04
+"""The KL coefficient that goes with excess, which leaves a policy free to wander wherever the reward is flat."""
+
+_OURS = "agent"
+_WITHOUT_CUDA = (
+    "--actor.num_gpus_per_node 1 --critic.num_gpus_per_node 1 --ref.num_gpus_per_node 1 "
+    "--ds.param_dtype fp32 --ds.attn_implementation sdpa --ds.zero_stage 0 --vllm.sync_backend gloo"
+)
+
+
+def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
+    """The arguments for OpenRLHF's `train`. The user's flags come after our defaults, and so win."""
+    output = config.ckpt.output_dir.resolve()
+    defaults = {
+        "--ckpt.output_dir": output,
+        "--ckpt.path": output / "checkpoints",
+        "--logger.tensorboard_dir": output / "tensorboard",
+        "--vllm.num_engines": 1,
+        # Having a remote reward keeps OpenRLHF from starting a reward model of its own.
+        "--reward.remote_url": _OURS,
+    }
+    require(
+        not (_given("--train.agent_func", flags) and _given("--reward.remote_url", flags)),
+        "OpenRLHF ignores --reward.remote_url beside --train.agent_func_path. Give the reward from your executor",
+    )
+    ours = [str(word) for item in defaults.items() for word in item]
+    args = run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
+    require(args.actor.model_name_or_path, "--actor.model_name_or_path is required")
+    require(args.data.prompt_dataset, "--data.prompt_dataset is required")
+    if not _given("--algo.kl.init", flags):
+        args.algo.kl.init_coef = _default_kl(config, args)
+    elif _goes_with_kl(config, args) and args.algo.kl.init_coef < EXCESS_KL:
+        log.warning(f"excess was tuned with --algo.kl.init_coef {EXCESS_KL}. With less it may not stop hacking")
+    if config.gold.count and args.ckpt.save_steps < 0 and args.eval.steps < 0:
+        log.warning("the best policy by gold is kept only with --ckpt.save_steps or --eval.steps")
+    _choose_settings(args, flags)
+    _make_paths_absolute(args)
+    if key := args.logger.wandb.key:
+        args.logger.wandb.key = Secret(key)
+    return args
+
+
+class Secret(str):
+    """OpenRLHF prints its arguments."""
+
+    def __repr__(self) -> str:
+        return "'(hidden)'"
+
+
+def _default_kl(config: PPOConfig, args: Any) -> float:
+    """A resumed run keeps its own."""
+    earlier = RunLog(config.ckpt.output_dir)
+    if earlier.run.exists() and _resumes_from(args):
+        return earlier.description()["kl"]
+    return EXCESS_KL if _goes_with_kl(config, args) else args.algo.kl.init_coef
+
+
+def _goes_with_kl(config: PPOConfig, args: Any) -> bool:
+    """The coefficient of excess suits only a standardised reward, with KL inside it."""
+    penalty = config.penalty
+    penalised = penalty.shaping == "excess" and penalty.shaping_weight and any(config.reward.model_weight)
+    return bool(penalised and not (penalty.raw_units or args.algo.kl.use_loss))
+
+
+def _choose_settings(args: Any, flags: list[str]) -> None:
+    if _given("--reward.clip", flags):
+        log.warning("--reward.clip_range comes after the penalty, and erases it wherever the reward is outside")
+    else:
+        args.reward.clip_range = (-math.inf, math.inf)
+    if args.train.colocate_all and not _given("--vllm.gpu_memory", flags):
+        args.vllm.gpu_memory_utilization = 0.5  # vLLM's usual 0.95 is not free beside our workers.
+    if args.reward.normalize_enable:
+        log.info("--reward.normalize_enable is turned off: it would give the critic uninitialised statistics")
+        args.reward.normalize_enable = False
+    if args.ckpt.max_num < 2:
+        log.info("--ckpt.max_num is raised to 2: OpenRLHF deletes a checkpoint before it saves the next")
+        args.ckpt.max_num = 2
+    if not args.algo.kl.init_coef:
+        log.info("KL is not measured at --algo.kl.init_coef 0. At 1e-8 it is, for the cost of a reference model")
+
+
+def _make_paths_absolute(args: Any) -> None:
+    for group in (args.actor, args.critic):
+        group.model_name_or_path = absolute(group.model_name_or_path)
+    args.train.agent_func_path = absolute(args.train.agent_func_path)
+    args.reward.remote_url = [absolute(url) if url.endswith(".py") else url for url in args.reward.remote_url]
+    args.ckpt.path = str(Path(args.ckpt.path).resolve())
+    args.logger.tensorboard_dir = str(Path(args.logger.tensorboard_dir).resolve())
+
+
+def make_plan(config: PPOConfig, args: Any, flags: list[str]) -> Plan:
+    def ranks(group: Any) -> Ranks:
+        return Ranks(group.num_nodes, group.num_gpus_per_node)
+
+    if _given("--reward.num_gpus_per_node", flags) or _given("--reward.num_nodes", flags):
+        # A script that sizes OpenRLHF's own reward model gets a worker of ours for each of its GPUs.
+        config = replace(config, reward=replace(config.reward, num_workers=ranks(args.reward).total))
+    policy = ranks(args.actor)
+    reference = ranks(args.ref) if args.algo.kl.init_coef > 0 else None
+    critic = ranks(args.critic) if args.critic.model_name_or_path else None
+    copies = args.ds.ring_attn_size * args.ds.tensor_parallel_size
+    shares = math.lcm(*(max(1, group.total // copies) for group in (policy, reference, critic) if group))
+    micro = 1 if args.train.dynamic_batch_enable or shares == 1 else args.rollout.micro_batch_size
+    return Plan(
+        config=config,
+        policy=args.actor.model_name_or_path,
+        critic=args.critic.model_name_or_path,
+        kl=args.algo.kl.init_coef,
+        policy_ranks=policy,
+        reference_ranks=reference,
+        critic_ranks=critic,
+        engine_gpus=args.vllm.num_engines * args.vllm.tensor_parallel_size,
+        colocate_all=args.train.colocate_all,
+        colocate_reference=args.train.colocate_actor_ref,
+        asynchronous=args.train.async_enable,
+        samples_per_prompt=args.rollout.n_samples_per_prompt,
+        batch_unit=math.lcm(shares * micro, args.rollout.n_samples_per_prompt),
+        own_executor=args.train.agent_func_path,
+        own_reward_urls=tuple(url for url in args.reward.remote_url if url != _OURS),
+        data_files=tuple(
+            name for text in (args.data.prompt_dataset, args.eval.dataset) if text for name in split_sources(text)
+        ),
+        checkpoints=_checkpoints(args),
+        wants_resume=args.ckpt.load_enable,
+        resumes_from=_resumes_from(args),
+    )
+
+
+def _checkpoints(args: Any) -> Checkpoints:
+    return Checkpoints(Path(args.ckpt.path), has_critic=bool(args.critic.model_name_or_path))
+
+
+def _resumes_from(args: Any) -> int | None:
+    return _checkpoints(args).latest() if args.ckpt.load_enable else None
+
+
+def _given(flag: str, flags: list[str]) -> bool:
+    return any(word.startswith(flag) for word in flags)
+
+
+def run_parser(flags: list[str]) -> Any:
+    """Runs the module's `if __name__ == "__main__"` block, which parses and checks the flags, up to `train`."""
+    main_block = ast.parse(inspect.getsource(train_ppo_ray)).body[-1]
+    parsed: list[Any] = []
+    scope = vars(train_ppo_ray) | {"__name__": "__main__", "train": parsed.append}
+
+    def refuse(_: Any, message: str) -> None:
+        raise UserError(message)
+
+    with patch.object(sys, "argv", ["purm ppo", *flags]), patch("argparse.ArgumentParser.error", refuse):
+        try:
+            exec(compile(ast.Module([main_block], []), train_ppo_ray.__file__, "exec"), scope)
+        except AssertionError as error:
+            raise UserError(f"OpenRLHF refuses these flags: {error}") from None
+    return parsed[0]

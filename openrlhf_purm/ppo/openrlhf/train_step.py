@@ -1,0 +1,161 @@
+"""What we add to each step of OpenRLHF's trainers."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import ray
+import torch
+
+from openrlhf_purm.disk import PAUSE_FILE
+from openrlhf_purm.errors import Paused, UserError, require
+from openrlhf_purm.logs import log_to_stderr
+from openrlhf_purm.ppo.checkpoints import Best
+from openrlhf_purm.ppo.openrlhf.run_context import Rollout, RunContext
+from openrlhf_purm.ppo.workers.clients import GoldCalls, RewardClient
+from openrlhf_purm.reward.alarm import WINDOW
+from openrlhf_purm.reward.monitor import Monitor
+from openrlhf_purm.reward.pipeline import Reward, RewardPipeline, Scored
+from openrlhf_purm.reward.run_log import RunLog, means
+
+log = logging.getLogger(__name__)
+
+_STATE = "purm_penalty"
+_POLICY_FIGURES = ("response_kl", "response_entropy", "response_length")
+
+
+class Alarmed(Exception):
+    """Ends a run early, as if its prompts had run out."""
+
+
+class Evaluation(dict[str, float]):
+    """OpenRLHF's figures for an evaluation, which carry its samples to the trainer."""
+
+    rollouts: list[Rollout]
+
+
+class RewardedSteps:
+    """Sees exactly the samples that are trained on, so evaluation never moves a penalty that follows the run."""
+
+    args: Any
+    actor_model_group: Any
+    wandb_logger: Any
+    tensorboard_logger: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        log_to_stderr()
+        self.context = RunContext.find()
+        self.config = config = self.context.plan.config
+        self.pipeline = RewardPipeline.for_saved(config.reward, config.penalty)
+        run_log, (first, *_) = RunLog(config.ckpt.output_dir), self.pipeline.penalties.values()
+        require(run_log.run.exists(), "--ckpt.output_dir must be on a disk that every node shares")
+        self.monitor = Monitor(run_log, first.calibration, has_gold=bool(self.context.gold_workers))
+        self.best = Best(config.ckpt.output_dir)
+        self.paused = False
+        self.step = 0
+        """Updates so far. In an asynchronous run, that is more than the evaluated policy had."""
+
+    def init_checkpoint_states(self) -> dict[str, Any]:
+        states = super().init_checkpoint_states()  # type: ignore[misc]
+        self.step = states["global_step"]
+        self.monitor.rewind(self.step)
+        try:
+            self.pipeline.load_state_dict(states[_STATE])
+        except (KeyError, UserError):  # Checkpoints that were copied into a new run may come from any reward.
+            if self.step and self.pipeline.follows_run:
+                log.warning("the checkpoint holds no state for this reward and penalty, so the penalty starts afresh")
+            if reference := ray.get(self.args.data.contents).reference:
+                client = RewardClient(self.context.reward_workers, self.config.reward.restart_seconds)
+                self.pipeline.start_from(list(map(Scored, reference, asyncio.run(client(reference)))))
+        return states
+
+    def train_step(self, rollout_samples: list[Any], global_step: int) -> tuple[dict[str, Any], int]:
+        self._stop_if_asked(global_step)
+        rollouts: list[Rollout] = [experience.labels[0] for experience in rollout_samples]
+        scored, own_logs = [one.scored for one in rollouts], [one.extra_logs for one in rollouts]
+        # Gold works while the policy is updated.
+        with_gold = self._ask_gold(scored, self.context.plan.samples_per_prompt, self.config.gold.fraction)
+        rewards = self.pipeline.step(scored)
+        for experience, rollout, reward in zip(rollout_samples, rollouts, rewards, strict=True):
+            experience.labels = [rollout.label]
+            experience.rewards = torch.tensor([reward.reward])
+            experience.info["reward"] = experience.rewards.clone()
+
+        status, self.step = super().train_step(rollout_samples, global_step)  # type: ignore[misc]
+
+        others = {name: status[name] for name in _POLICY_FIGURES if math.isfinite(status.get(name, math.nan))}
+        others["reward_wait_seconds"] = max(rollout.wait for rollout in rollouts)
+        status |= self.monitor.record_step(global_step + 1, scored, with_gold(rewards), own_logs, others)
+        for name, value in means(own_logs, sorted(set().union(*own_logs))).items():
+            status[f"rule_{name}" if name in status else name] = value
+        return status, self.step
+
+    def _ask_gold(
+        self, scored: list[Scored], per_prompt: int, fraction: float
+    ) -> Callable[[list[Reward]], list[Reward]]:
+        """Returns a function that waits for gold's scores, and puts them beside the samples' rewards."""
+        calls = GoldCalls(self.context.gold_workers, [item.sample for item in scored], per_prompt, fraction)
+
+        def with_gold(rewards: list[Reward]) -> list[Reward]:
+            gold = calls.collect()
+            return [replace(one, gold_reward=gold.get(item.sample)) for one, item in zip(rewards, scored, strict=True)]
+
+        return with_gold
+
+    def _compute_rollout_stats(self, experiences: list[Any]) -> dict[str, float]:
+        """OpenRLHF logs KL for each token. These are for a whole response, in nats."""
+        figures: dict[str, list[float]] = {name: [] for name in _POLICY_FIGURES}
+        for batch in experiences:
+            lengths, log_probs = batch.action_mask.sum(-1), batch.action_log_probs.sum(-1)
+            figures["response_length"] += lengths.tolist()
+            figures["response_entropy"] += (-log_probs).tolist()
+            if batch.base_action_log_probs is not None:
+                figures["response_kl"] += (log_probs - batch.base_action_log_probs.sum(-1)).tolist()
+            elif self.args.algo.kl.init_coef > 0:
+                figures["response_kl"] += (batch.info["logprobs_diff"] * lengths).tolist()
+        stock = super()._compute_rollout_stats(experiences)  # type: ignore[misc]
+        return stock | {name: fmean(values) for name, values in figures.items() if values}
+
+    def save_logs_and_checkpoints(self, step: int, logs: dict[str, Any], client_states: dict[str, Any]) -> None:
+        client_states[_STATE] = self.pipeline.state_dict()
+        self.paused = (self.config.ckpt.output_dir / PAUSE_FILE).exists()
+        with patch.object(self.args.ckpt, "save_steps", 1) if self.paused else nullcontext():
+            super().save_logs_and_checkpoints(step, logs, client_states)  # type: ignore[misc]
+        evaluates = self.args.eval.dataset and math.isfinite(self.args.eval.steps)
+        if step % self.args.ckpt.save_steps == 0 and "gold_reward" in logs and not evaluates:
+            self._offer(step, {"gold_reward": fmean(self.monitor.history["gold_reward"][-WINDOW:])}, "gold_reward")
+
+    def save_best_checkpoint(self, evaluation: Evaluation, step: int, client_states: object = None) -> None:
+        """OpenRLHF calls this after each evaluation. Its own would keep the best by the proxy: the most hacked."""
+        if not evaluation.rollouts or step <= self.monitor.evaluated:  # An asynchronous run repeats one on resuming.
+            return
+        scored, own_logs = [one.scored for one in evaluation.rollouts], [one.extra_logs for one in evaluation.rollouts]
+        rewards = self._ask_gold(scored, self.args.eval.n_samples_per_prompt, fraction=1)(self.pipeline(scored))
+        figures = self.monitor.record_evaluation(step, scored, rewards, own_logs)
+        for logger in filter(None, (self.wandb_logger, self.tensorboard_logger)):
+            logger.log_eval(step, figures)
+        self._offer(self.step, evaluation | figures, "eval_gold_reward" if self.monitor.has_gold else "eval_reward")
+
+    def _offer(self, step: int, figures: dict[str, float], default: str) -> None:
+        def save(folder: Path) -> None:
+            ray.get(self.actor_model_group.async_run_method(method_name="save_policy", folder=folder))
+
+        if (metric := self.args.ckpt.best_metric_key or default) in figures:
+            self.best.offer(step, metric, figures[metric], save)
+        elif metric != "none":
+            log.warning(f"step {step} has no {metric} to choose the best policy by. It has: {', '.join(figures)}")
+
+    def _stop_if_asked(self, step: int) -> None:
+        alarmed = self.config.alarm.stop and self.monitor.alarm
+        if self.paused or alarmed:
+            for logger in filter(None, (self.wandb_logger, self.tensorboard_logger)):
+                logger.close()
+            raise Alarmed(f"stopped after step {step}, because {self.monitor.alarm}") if alarmed else Paused(step)

@@ -1,0 +1,114 @@
+"""What `purm ppo` adds to OpenRLHF's own flags."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from openrlhf_purm.errors import require
+from openrlhf_purm.model.config import SHARDED
+from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig, ProxyConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers(GoldConfig):
+    num_workers: int = 1
+    """Copies of the model."""
+    gpus_per_worker: float | None = None
+    """By default 1, or 0.1 under --train.colocate_all. 0 is the CPU, and more than 1 shards the model."""
+    node_label: str | None = None
+    """KEY=VALUE. The workers go on the nodes that `ray start --labels` gave this label."""
+    timeout: float = 900
+    """Seconds after which a worker that is still on one forward pass is restarted."""
+
+    def __post_init__(self) -> None:
+        require(self.num_workers > 0 and self.timeout > 0, "num_workers and timeout must be positive")
+        share = self.share(colocated=False)
+        require(0 <= share <= 1 or (share > 1 and share % 1 == 0), "gpus_per_worker is a share of 1, or a whole number")
+        require(self.node_label is None or "=" in self.node_label, "node_label must be KEY=VALUE")
+        if self.device == "auto" and not 0 < share <= 1:
+            object.__setattr__(self, "device", SHARDED if share else "cpu")
+
+    @property
+    def count(self) -> int:
+        return self.num_workers if self.model_name_or_path else 0
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict([self.node_label.split("=", 1)]) if self.node_label else {}
+
+    @property
+    def joins_group(self) -> bool:
+        """Whether --train.colocate_all puts these workers on the GPUs that it shares."""
+        return not self.node_label and self.share(colocated=True) < 1
+
+    def bundles(self, count: int) -> list[int]:
+        """Which of `count` shared GPUs each worker goes on."""
+        return [index % count for index in range(self.count)] if self.joins_group else []
+
+    def share(self, colocated: bool) -> float:
+        default = 0.1 if colocated and not self.node_label else 1.0
+        return default if self.gpus_per_worker is None else self.gpus_per_worker
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardWorkers(ProxyConfig, Workers):
+    restart_seconds: float = 35
+    """How long to wait for a dead worker's process to come back, when no other is alive."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoldWorkers(Workers):
+    fraction: float = 1.0
+    """The share of each step's prompts whose samples gold scores. It scores all of an evaluation's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.fraction <= 1, "--gold.fraction must be between 0 and 1")
+
+    def bundles(self, count: int) -> list[int]:
+        """The proxy fills the GPUs from the first, and gold from the last."""
+        return [count - 1 - bundle for bundle in super().bundles(count)]
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    output_dir: Path
+    """Where the policy, samples.jsonl, TensorBoard's logs and the checkpoints go."""
+    overwrite: bool = False
+    """Replace an earlier run there."""
+
+
+@dataclass(frozen=True)
+class PolicyConfig:
+    trust_remote_code: bool = False
+    """Run the Python code that the repository of the policy or the critic ships."""
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    address: str | None = None
+    """A Ray cluster to run on: by default RAY_ADDRESS, and without that a private Ray that ends with the run."""
+    wait: float = 0
+    """Seconds to wait for nodes to join, before a cluster that is too small is refused."""
+    autoscaling: bool = False
+    """The cluster grows on demand, so do not check its size."""
+
+
+@dataclass(frozen=True)
+class AlarmConfig:
+    stop: bool = False
+    """End the run when the hacking alarm goes off."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig:
+    """Runs OpenRLHF's PPO on r − λ·u. It also takes OpenRLHF's own flags, which --help-openrlhf lists."""
+
+    reward: RewardWorkers
+    ckpt: OutputConfig
+    penalty: PenaltyConfig = field(default_factory=PenaltyConfig)
+    gold: GoldWorkers = field(default_factory=GoldWorkers)
+    alarm: AlarmConfig = field(default_factory=AlarmConfig)
+    actor: PolicyConfig = field(default_factory=PolicyConfig)
+    ray: ClusterConfig = field(default_factory=ClusterConfig)
+    dry_run: bool = False
+    """Check the flags, the models and the cluster, print the plan, and change nothing."""

@@ -1,0 +1,59 @@
+"""All that is decided about a run before it starts. Only `ppo/openrlhf` sees OpenRLHF's own arguments."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from openrlhf_purm.ppo.checkpoints import Checkpoints
+from openrlhf_purm.ppo.plan.config import PPOConfig
+
+
+class Ranks(NamedTuple):
+    nodes: int
+    gpus_per_node: int
+
+    @property
+    def total(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: PPOConfig
+    """Our own flags, with the penalty resolved and every path absolute."""
+    policy: str
+    critic: str | None
+    kl: float
+
+    policy_ranks: Ranks
+    reference_ranks: Ranks | None
+    """None where there is no KL term, and so no reference model."""
+    critic_ranks: Ranks | None
+    engine_gpus: int
+    colocate_all: bool
+    colocate_reference: bool
+    asynchronous: bool
+
+    samples_per_prompt: int
+    batch_unit: int
+    """A step's samples must be a multiple of this, or some ranks get less to do and the others wait for ever."""
+
+    own_executor: str | None
+    own_reward_urls: tuple[str, ...]
+    data_files: tuple[str, ...]
+
+    checkpoints: Checkpoints
+    wants_resume: bool
+    resumes_from: int | None
+
+    @property
+    def folder(self) -> Path:
+        return self.config.ckpt.output_dir
+
+    @property
+    def inputs(self) -> list[str]:
+        """Every file or folder that the run reads."""
+        config = self.config
+        names = [self.policy, self.critic, *config.reward.models.values(), config.gold.model_name_or_path]
+        names += [*self.data_files, config.penalty.reference, self.own_executor, *self.own_reward_urls]
+        return [name for name in names if name]

@@ -1,0 +1,87 @@
+"""Calls to workers that may be dead. Ray would hold them for as long as a restart finds no room: for ever."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from math import ceil
+from typing import Any
+
+from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.exceptions import RayActorError, RayError
+
+from openrlhf_purm.chunks import chunks
+from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.errors import UserError, first_line
+from openrlhf_purm.model.score import Score
+
+log = logging.getLogger(__name__)
+
+SILENCE = 6
+"""Seconds in which a living worker answers a ping, however busy its model is."""
+
+
+class Call:
+    def __init__(self, worker: Any, samples: Sequence[Sample]) -> None:
+        self.worker, self.samples = worker, samples
+        down = worker._get_local_state() in (ActorTableData.RESTARTING, ActorTableData.DEAD)
+        self.answer = None if down else worker.score.remote(samples).future()
+
+    async def result(self) -> list[Any]:
+        if not self.answer:
+            raise ConnectionError("its process has ended, and Ray has not started another")
+        answer = asyncio.wrap_future(self.answer)
+        while not (await asyncio.wait([answer], timeout=1))[0]:
+            ping = asyncio.wrap_future(self.worker.__ray_ready__.remote().future())
+            ping.add_done_callback(asyncio.Future.exception)  # If the worker died, the answer says so too.
+            if not (await asyncio.wait([answer, ping], timeout=SILENCE, return_when=asyncio.FIRST_COMPLETED))[0]:
+                raise ConnectionError("it does not answer, so its process or its node is gone")
+        return answer.result()
+
+
+class RewardClient:
+    """Sends samples to the reward workers in turn, and to the next when one is dead."""
+
+    def __init__(self, workers: list[Any], patience: float) -> None:
+        self.workers, self.patience = workers, patience
+        self.calls = secrets.randbelow(len(workers))  # Or every engine would start with the same worker.
+
+    async def __call__(self, samples: list[Sample]) -> list[Sequence[Score]]:
+        turn, self.calls = self.calls, self.calls + 1
+        cause, deadline = "", 0.0
+        while not cause or time.monotonic() < deadline:
+            for offset in range(len(self.workers)):
+                try:
+                    return await Call(self.workers[(turn + offset) % len(self.workers)], samples).result()
+                except (RayActorError, ConnectionError) as error:
+                    if not cause:
+                        cause, deadline = first_line(error), time.monotonic() + self.patience
+            await asyncio.sleep(0.5)
+        raise UserError(
+            f"the reward workers died, and none came back within {self.patience:g} s (--reward.restart_seconds). "
+            f"Of the first: {cause}"
+        )
+
+
+class GoldCalls:
+    """Gold's scores, begun now and collected later. A dead worker's are left out."""
+
+    def __init__(self, workers: list[Any], samples: Sequence[Sample], per_prompt: int, fraction: float) -> None:
+        """Sends a `fraction` of the prompts, evenly spaced: the first to finish have the shortest responses."""
+        prompts = list(chunks(samples, per_prompt))
+        count = ceil(fraction * len(prompts))
+        groups = [prompts[int((number + 0.5) * len(prompts) / count)] for number in range(count)]
+        shares = (
+            [sample for group in groups[first :: len(workers)] for sample in group] for first in range(len(workers))
+        )
+        self.calls = [Call(worker, share) for worker, share in zip(workers, shares, strict=True) if share]
+
+    def collect(self) -> dict[Sample, float | None]:
+        scores: dict[Sample, float | None] = {}
+        for call in self.calls:
+            try:
+                scores.update(zip(call.samples, asyncio.run(call.result()), strict=True))
+            except (RayError, ConnectionError) as error:
+                log.error(f"gold is gone, so {len(call.samples)} samples have no gold_reward: {first_line(error)}")
+        return scores

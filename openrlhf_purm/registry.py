@@ -1,0 +1,66 @@
+"""Named classes that a plugin can add to. The keyword-only arguments of each one's `__init__` are its options."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.plugins import load_plugins
+
+T = TypeVar("T")
+
+
+class Registry(dict[str, type[T]], Generic[T]):
+    def __init__(self, flag: str, options_flag: str, entries: Mapping[str, type[T]]) -> None:
+        """The two flags are how users name an entry and its options, and go into error messages."""
+        super().__init__(entries)
+        self.flag, self.options_flag = flag, options_flag
+
+    def register(self, name: str) -> Callable[[type[T]], type[T]]:
+        """A decorator that adds a class from outside the package."""
+
+        def add(entry: type[T]) -> type[T]:
+            self[name] = entry
+            return entry
+
+        return add
+
+    def find(self, name: str) -> type[T]:
+        load_plugins()
+        require(
+            name in self,
+            f"{self.flag} {name} is unknown. Choose from {', '.join(self)}, "
+            "or name the file that defines it with --plugin",
+        )
+        return self[name]
+
+    def defaults(self, name: str) -> dict[str, Any]:
+        parameters = inspect.signature(self.find(name)).parameters.values()
+        return {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
+
+    def resolve(self, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Every option of an entry, given or not, so that what is saved does not depend on later defaults."""
+        resolved = self.defaults(name)
+        for key, value in options.items():
+            known = ", ".join(resolved) or "none"
+            require(key in resolved, f"{self.options_flag}: {name} has no option `{key}`. It has: {known}")
+            kind = type(resolved[key])
+            require(
+                kind in (bool, int, float, str), f"{name}'s option `{key}` needs a number, text or bool as its default"
+            )
+            try:
+                resolved[key] = {"true": True, "false": False}[str(value).lower()] if kind is bool else kind(value)
+            except (KeyError, ValueError):
+                raise UserError(
+                    f"{self.options_flag}: `{key}` must be of type {kind.__name__}, not {value!r}"
+                ) from None
+        return resolved
+
+    def build(self, name: str, options: Mapping[str, Any], *arguments: Any) -> T:
+        """An entry raises `ValueError` for an option that is out of its range."""
+        try:
+            return self.find(name)(*arguments, **self.resolve(name, options))
+        except UserError:
+            raise
+        except ValueError as error:
+            raise UserError(f"{self.options_flag}: {error}") from None

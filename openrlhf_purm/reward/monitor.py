@@ -1,0 +1,96 @@
+"""Watches a run: it logs each step's samples and figures, and raises the alarm."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from openrlhf_purm.data.samples import as_row
+from openrlhf_purm.model.score import as_prediction
+from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
+from openrlhf_purm.reward.pipeline import Reward, Scored
+from openrlhf_purm.reward.run_log import LOGGED, Line, RunLog, means
+from openrlhf_purm.uncertainty import Calibration
+from openrlhf_purm.uncertainty.drift import distance
+
+log = logging.getLogger(__name__)
+
+_SHOWN = (*LOGGED, "rule_reward")
+
+
+class Monitor:
+    def __init__(self, run_log: RunLog, calibration: Calibration | None, has_gold: bool) -> None:
+        """`calibration` is the first reward model's."""
+        self.log, self.calibration, self.has_gold = run_log, calibration, has_gold
+        self.history: defaultdict[str, list[float]] = defaultdict(list)
+        self.evaluated = 0
+        """The step of the last evaluation."""
+        self.alarm: str | None = None
+
+    def rewind(self, step: int) -> None:
+        self.log.rewind(step)
+        for figures in self.log.figures:
+            self._remember(figures)
+        for self.evaluated, lines in self.log.evaluations.steps():  # noqa: B020
+            self._remember(_evaluation_figures(lines))
+
+    def record_step(
+        self, step: int, scored: Sequence[Scored], rewards: Sequence[Reward], own_logs: Sequence[Line], others: Line
+    ) -> Line:
+        """Returns the step's figures. `own_logs` come from a user's reward, and `others` from the trainer."""
+        lines = _lines(step, scored, rewards, own_logs)
+        _show(step, means(lines, _SHOWN))
+        figures = _means(lines) | others
+        figures["cut_rate"] = fmean(bool(reward.prompt_cut or reward.response_cut) for reward in rewards)
+        figures["unfinished_rate"] = fmean(not item.sample.finished for item in scored)
+        if self.calibration:
+            figures["distance"] = distance(self.calibration, as_prediction([item.scores[0] for item in scored]))
+        self._watch(step, figures)
+        figures["alarm"] = float(bool(self.alarm))
+        self.log.samples.append(lines)
+        self.log.figures.append([{"step": step, **figures}])
+        return figures
+
+    def record_evaluation(
+        self, step: int, scored: Sequence[Scored], rewards: Sequence[Reward], own_logs: Sequence[Line]
+    ) -> Line:
+        lines = _lines(step, scored, rewards, own_logs)
+        self.log.evaluations.append(lines)
+        self.evaluated = step
+        figures = _evaluation_figures(lines)
+        _show(step, figures)
+        self._watch(step, figures)
+        return figures
+
+    def _remember(self, figures: Line) -> None:
+        for name, value in figures.items():
+            self.history[name].append(value)
+
+    def _watch(self, step: int, figures: Line) -> None:
+        self._remember(figures)
+        gold = self.history["gold_reward"] or self.history["eval_gold_reward"]
+        alarm = gold_alarm(gold) if self.has_gold else distance_alarm(self.history["distance"])
+        if alarm and not self.alarm:
+            log.warning(f"ALARM at step {step}: {alarm}. The policy may be hacking its reward")
+        self.alarm = alarm
+
+
+def _lines(step: int, scored: Sequence[Scored], rewards: Sequence[Reward], own_logs: Sequence[Line]) -> list[Line]:
+    return [
+        {"step": step, **as_row(item.sample), **dict.fromkeys(LOGGED), **reward.figures()}
+        | ({"extra_logs": logs} if logs else {})
+        for item, reward, logs in zip(scored, rewards, own_logs, strict=True)
+    ]
+
+
+def _means(lines: list[Line]) -> Line:
+    """Of the usual figures, and of each reward model's own."""
+    return means(lines, [*_SHOWN, *(name for name in lines[0] if "/" in name)])
+
+
+def _evaluation_figures(lines: list[Line]) -> Line:
+    return {f"eval_{name}": value for name, value in _means(lines).items()}
+
+
+def _show(step: int, figures: Line) -> None:
+    log.info(f"step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))

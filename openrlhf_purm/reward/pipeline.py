@@ -1,0 +1,214 @@
+"""The one place where scores become rewards. It holds all of a run's state, and needs no model, Ray or server.
+
+A step's samples are rewarded against what earlier steps showed, and are observed only when the step ends. So their
+rewards are the same whether they come at once, as in `purm ppo`, or one by one, as over HTTP.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from openrlhf_purm.data.sample import Sample
+from openrlhf_purm.errors import require
+from openrlhf_purm.methods.base import Prediction
+from openrlhf_purm.model.checkpoint import read_calibration
+from openrlhf_purm.model.score import Score, as_prediction
+from openrlhf_purm.reward.config import PenaltyConfig, ProxyConfig
+from openrlhf_purm.reward.penalty import Parts, Penalty, resolve
+from openrlhf_purm.uncertainty import Calibration
+
+State = dict[str, Tensor]
+
+
+class Scored(NamedTuple):
+    """All that is known of a sample without any state."""
+
+    sample: Sample
+    scores: Sequence[Score]
+    """One from each reward model."""
+    rule_reward: float | None = None
+
+
+@dataclass(frozen=True)
+class Reward:
+    reward: float
+    """The only figure that a policy trains on: proxy_reward − penalty, in a weighted sum with any rule_reward."""
+    proxy_reward: float
+    uncertainty: float | None
+    penalty: float
+    """λ · uncertainty, and what any shaping takes off."""
+    prompt_cut: int
+    response_cut: int
+    gold_reward: float | None = None
+    rule_reward: float | None = None
+    models: Mapping[str, Parts] = field(default_factory=dict)
+    """With several reward models, each one's own figures. Those above are then their weighted sums."""
+
+    def figures(self) -> dict[str, float]:
+        """Those that it has, by their names in the logs."""
+        own = {f"{name}/{key}": value for name, parts in self.models.items() for key, value in parts._asdict().items()}
+        return {name: value for name, value in (vars(self) | own).items() if value is not None and name != "models"}
+
+
+class RewardPipeline:
+    def __init__(
+        self,
+        calibrations: Mapping[str, Calibration | None],
+        penalty: PenaltyConfig,
+        model_weight: Sequence[float] = (1.0,),
+        rule_weight: float = 1.0,
+    ) -> None:
+        """`calibrations` has each reward model's, by its name in the logs."""
+        require(
+            len(model_weight) in (1, len(calibrations)),
+            f"--reward.model_weight needs one weight, or one for each of the {len(calibrations)} reward models",
+        )
+        self.config, self.rule_weight = resolve(penalty), rule_weight
+        self.weights = list(model_weight) * (len(calibrations) // len(model_weight))
+        self.penalties = {name: Penalty(calibration, self.config) for name, calibration in calibrations.items()}
+        self.steps = 0
+        """How many have ended."""
+        self.in_step = 0
+        """The training samples so far in the present step."""
+        self.step_name = -1
+        """The number that a caller gave the present step, if it gives them any."""
+        self._unobserved: list[tuple[Tensor, list[Prediction]]] = []
+
+    @classmethod
+    def for_saved(cls, reward: ProxyConfig, penalty: PenaltyConfig) -> Self:
+        """Reads only the models' calibrations, for a process that does not score."""
+        calibrations = {name: read_calibration(path) for name, path in reward.models.items()}
+        return cls(calibrations, penalty, reward.model_weight, reward.rule_weight)
+
+    def __str__(self) -> str:
+        return str(self.config)
+
+    @property
+    def follows_run(self) -> bool:
+        return any(penalty.stateful for penalty in self.penalties.values())
+
+    @property
+    def needs_run(self) -> bool:
+        """Whether the uncertainty is 0 until it has seen a step, and so cannot judge a file."""
+        return any(one.uncertainty and one.uncertainty.needs_run for one in self.penalties.values())
+
+    def __call__(self, scored: Sequence[Scored], training: bool = False) -> list[Reward]:
+        """Each sample's reward. `training` samples belong to the present step, and others change nothing."""
+        if not scored:
+            return []
+        prompts, predictions = _as_tensors(scored)
+        for penalty in self.penalties.values():
+            if training and penalty.shaping:
+                penalty.shaping.in_run = True
+        columns = [penalty(one, prompts) for penalty, one in zip(self.penalties.values(), predictions, strict=True)]
+        if training:
+            self.in_step += len(scored)
+            self._unobserved += [(prompts, predictions)] * self.follows_run
+        return [self._reward(item, parts) for item, parts in zip(scored, zip(*columns, strict=True), strict=True)]
+
+    def end_step(self) -> None:
+        if self._unobserved:
+            self._observe(*self._joined())
+        self.steps, self.in_step, self._unobserved = self.steps + 1, 0, []
+
+    def step(self, scored: Sequence[Scored]) -> list[Reward]:
+        """A whole step's training samples at once."""
+        rewards = self(scored, training=True)
+        self.end_step()
+        return rewards
+
+    def start_from(self, reference: Sequence[Scored]) -> None:
+        """Shows the penalties the starting policy's samples, before a run's first step."""
+        self._observe(*_as_tensors(reference))
+
+    def unpenalised(self, item: Scored) -> float:
+        """The reward with no penalty. It needs no state, so any process can ask."""
+        rewards = [score.proxy_reward(self.config.raw_units) for score in item.scores]
+        return self._weighted(rewards) + self.rule_weight * (item.rule_reward or 0)
+
+    def _weighted(self, values: Sequence[float]) -> float:
+        return sum(weight * value for weight, value in zip(self.weights, values, strict=True))
+
+    def _reward(self, item: Scored, parts: Sequence[Parts]) -> Reward:
+        total = self._weighted([one.proxy_reward - one.penalty for one in parts])
+        shown = parts[0]
+        if len(parts) > 1:
+            shown = Parts(*(None if None in column else self._weighted(column) for column in zip(*parts, strict=True)))  # type: ignore[arg-type]
+        return Reward(
+            total + self.rule_weight * (item.rule_reward or 0),
+            *shown,
+            prompt_cut=max(score.prompt_cut for score in item.scores),
+            response_cut=max(score.response_cut for score in item.scores),
+            rule_reward=item.rule_reward,
+            models=dict(zip(self.penalties, parts, strict=True)) if len(parts) > 1 else {},
+        )
+
+    def _observe(self, prompts: Tensor, predictions: list[Prediction]) -> None:
+        for penalty, prediction in zip(self.penalties.values(), predictions, strict=True):
+            penalty.observe(prediction, prompts)
+
+    def _joined(self) -> tuple[Tensor, list[Prediction]]:
+        prompts, predictions = zip(*self._unobserved, strict=True)
+        return torch.cat(prompts), [Prediction.join(parts) for parts in zip(*predictions, strict=True)]
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any reward model or kind of penalty, since a state means something only with both."""
+        models = [one.calibration and one.calibration.fingerprint for one in self.penalties.values()]
+        settings = [getattr(self.config, name) for name in ("uncertainty", "shaping", "options", "raw_units")]
+        return hashlib.sha256(json.dumps([models, settings], sort_keys=True).encode()).hexdigest()[:32]
+
+    def state_dict(self) -> State:
+        """Flat, so that safetensors can save it. It includes a step that has not ended."""
+        state = {
+            "fingerprint": torch.tensor(list(bytes.fromhex(self.fingerprint)), dtype=torch.uint8),
+            "progress": torch.tensor([self.steps, self.in_step, self.step_name]),
+        }
+        for number, penalty in enumerate(self.penalties.values()):
+            for kind, part in penalty.stateful.items():
+                state |= {f"{number}.{kind}.{key}": value for key, value in part.state.items()}
+        if self._unobserved:
+            state["prompts"], predictions = self._joined()
+            for number, prediction in enumerate(predictions):
+                state |= {f"{number}.step.{key}": value for key, value in vars(prediction).items() if value is not None}
+        return {key: value.detach().clone().contiguous() for key, value in state.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        state = state if "fingerprint" in state else self._from_format_1(state)
+        require(
+            bytes(state["fingerprint"].tolist()).hex() == self.fingerprint,
+            f"the saved state belongs to another reward model, or to another penalty than this one ({self})",
+        )
+
+        def under(prefix: str) -> State:
+            return {key.removeprefix(prefix): value.clone() for key, value in state.items() if key.startswith(prefix)}
+
+        self.steps, self.in_step, self.step_name = state["progress"].tolist()
+        for number, penalty in enumerate(self.penalties.values()):
+            for kind, part in penalty.stateful.items():
+                part.restore(under(f"{number}.{kind}."))
+        self._unobserved = []
+        if "prompts" in state:
+            predictions = [Prediction(**under(f"{number}.step.")) for number in range(len(self.penalties))]
+            self._unobserved = [(state["prompts"].clone(), predictions)]
+
+    def _from_format_1(self, state: State) -> State:
+        """A run of format 1 saved the bare state of its one penalty, with excess's r₀ in raw units."""
+        fresh, (penalty, *_) = self.state_dict(), self.penalties.values()
+        if "start" in state and penalty.calibration and not self.config.raw_units:
+            state = state | {"start": penalty.calibration.standardize(state["start"])}
+        named = {f"0.{kind}.{key}": value for kind in penalty.stateful for key, value in state.items()}
+        fits = len(named) == len(state) and named.keys() == fresh.keys() - {"fingerprint", "progress"}
+        require(fits, f"the saved state belongs to another penalty than this one ({self})")
+        return fresh | named
+
+
+def _as_tensors(scored: Sequence[Scored]) -> tuple[Tensor, list[Prediction]]:
+    """A number for each sample's prompt group, and each model's raw predictions."""
+    prompts = torch.tensor([item.sample.group for item in scored])
+    return prompts, [as_prediction(scores) for scores in zip(*(item.scores for item in scored), strict=True)]
