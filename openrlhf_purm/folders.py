@@ -11,6 +11,9 @@ from openrlhf_purm.disk import CONFIG_FILE, locked
 from openrlhf_purm.errors import UserError, require
 
 CALIBRATION_FILE = "calibration.safetensors"
+CORRECTION_FILE = "correction.safetensors"
+LABELS_FILE = "judge_labels.jsonl"
+REPAIRED_FOLDER = "repaired_reward"
 RUN_FILE = "run.json"
 BEST_FILE = "best.json"
 DEMO_FILE = ".purm-demo"
@@ -41,13 +44,15 @@ class Output:
         )
 
 
-REWARD_MODEL = Output("a reward model", CALIBRATION_FILE, (*_MODEL_FILES, CALIBRATION_FILE))
+REWARD_MODEL = Output("a reward model", CALIBRATION_FILE, (*_MODEL_FILES, CALIBRATION_FILE, CORRECTION_FILE))
 EXPORT = Output("an exported classifier", None, _MODEL_FILES)
+POLICY = Output("an exported policy", None, (*_MODEL_FILES, "generation_config.json", "adapter_*"))
 PPO_RUN = Output(
     "a PPO run",
     RUN_FILE,
     (
         *(RUN_FILE, "samples.jsonl", "evaluations.jsonl", "steps.jsonl", "best", "tensorboard"),
+        *(LABELS_FILE, REPAIRED_FOLDER),
         *(*_MODEL_FILES, "generation_config.json", "adapter_config.json", "adapter_model.*"),
     ),
 )
@@ -108,3 +113,11 @@ def check_file(path: Path, inputs: Iterable[str | Path] = ()) -> None:
     for folder in path.resolve().parents:
         for owner in filter(lambda owner: owner.is_in(folder), _OWNERS):
             require(not owner.covers(folder, path), f"{path} is part of {owner.title}. Choose another file")
+
+
+def check_page(path: Path, flag: str, inputs: Iterable[str | Path] = ()) -> None:
+    check_file(path, inputs)
+    require(
+        path.suffix.lower() in (".html", ".htm") or not path.is_file(),
+        f"{path} exists and is not a web page, so it is not replaced. Choose another {flag}",
+    )

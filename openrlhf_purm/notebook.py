@@ -16,6 +16,7 @@ from openrlhf_purm.data.config import Columns, DataConfig
 from openrlhf_purm.data.sources import PairSource
 from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.evaluation import pairs as evaluation
+from openrlhf_purm.evaluation.verdict import announce
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.reward.in_process import RewardModels
@@ -59,6 +60,7 @@ def train(
             ckpt=settings.CheckpointConfig(Path(folder)),
             rm=settings.MethodConfig(method, dict(options or {}), freeze_backbone),
             train=settings.LoopConfig(epochs, batch_size, seed=seed),
+            eval=settings.EvalConfig() if test is None else settings.EvalConfig(hold_out=0),
             adam=settings.AdamConfig(learning_rate),
             ds=settings.EngineConfig(lora=settings.LoraConfig(lora_rank)),
         )
@@ -66,6 +68,7 @@ def train(
     assert trained
     if test is not None:
         evaluation.evaluate_for_card(trained, _source(test, columns))
+    announce(trained.facts.get("held_out"))
     return trained
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 from openrlhf_purm.chunks import even_parts
-from openrlhf_purm.evaluation.metrics import calibration_error
 from openrlhf_purm.methods import Labels
 from openrlhf_purm.methods.bnrm import BNRM, Weibull
 from openrlhf_purm.methods.purm import MAX_SIGMA, MIN_SIGMA, PURM, log_expected_sigmoid
+from openrlhf_purm.metrics import calibration_error
 from openrlhf_purm.uncertainty.overlap import bhattacharyya
 
 sigmas = st.floats(MIN_SIGMA, MAX_SIGMA)

@@ -12,10 +12,11 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from openrlhf_purm import PenalizedReward
+from openrlhf_purm import PenalizedReward, RewardModel
 from openrlhf_purm.errors import UserError
+from openrlhf_purm.evaluation.curves import Run
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import ROOT, call, read_jsonl, server, shell, write_jsonl
+from tests.helpers import ROOT, call, means, read_jsonl, server, shell, write_jsonl
 from tests.ppo_helpers import DRIFT, ORIGIN, PROMPTS, SAMPLES, Watched, assert_replays, checksum, scalars
 
 STEPS = 3
@@ -81,18 +82,52 @@ def test_the_four_figures_reach_tensorboard_and_stdout(run, bt):
     assert run.command.survivors() == []
 
 
-def test_the_best_policy_is_the_best_by_gold(run):
-    ((step, lines),) = RunLog(run.out).evaluations.steps()
-    gold = fmean(line["gold_reward"] for line in lines)
-    assert (step, len(lines)) == (2, STEPS * PROMPTS)
-    assert scalars(run.out)["eval/eval_gold_reward"] == pytest.approx([gold], rel=1e-5)
-    assert json.loads((run.out / "best/best.json").read_text()) == {
-        "step": 2,
-        "metric": "eval_gold_reward",
-        "value": gold,
-    }
-    assert checksum(run.out / "best") == checksum(run.out / "checkpoints/global_step2_hf")
+def test_the_best_policy_is_the_best_by_gold(run, chat_backbone):
+    gold = {step: fmean(line["gold_reward"] for line in lines) for step, lines in RunLog(run.out).evaluations.steps()}
+    assert list(gold) == [0, 2] and len(list(RunLog(run.out).evaluations)) == 2 * STEPS * PROMPTS
+    assert scalars(run.out)["eval/eval_gold_reward"] == pytest.approx(list(gold.values()), rel=1e-5)
+    step = max(gold, key=gold.get)
+    best = json.loads((run.out / "best/best.json").read_text())
+    assert best == {"step": step, "metric": "eval_gold_reward", "value": gold[step]}
+    assert checksum(run.out / "best") == checksum(run.out / "checkpoints/global_step2_hf" if step else chat_backbone)
+    assert f"peaked at {gold[step]:.2f} (step {step})" in Run.load(run.out).verdict()
     assert (run.out / "checkpoints/_actor/latest").read_text() == "global_step3"
+
+
+def test_a_checkpoint_exports_as_a_policy(run, tmp_path):
+    call(f"export {run.out} --step 2 --out {tmp_path / 'policy'}")
+    assert checksum(tmp_path / "policy") == checksum(run.out / "checkpoints/global_step2_hf")
+    assert AutoTokenizer.from_pretrained(tmp_path / "policy").chat_template
+    with pytest.raises(UserError, match="no checkpoint at step 7"):
+        call(f"export {run.out} --step 7")
+
+
+def test_a_judge_repairs_the_reward_as_the_run_goes_and_may_fail(base, purm, tmp_path):
+    out, judge = tmp_path / "out", tmp_path / "judge.py"
+    judge.write_text(
+        "import itertools\ncalls = itertools.count()\n"
+        "def score(samples):\n    1 / (next(calls) - 2)\n    return [sample.response.count('e') for sample in samples]"
+    )
+    line = f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --judge.model_name_or_path {judge}"
+    line += " --judge.pairs 3 --judge.budget 20 --train.num_episodes 5 --ckpt.save_steps 5"
+    command, log = Watched(line, tmp_path / "log").succeeded(), RunLog(out)
+    labels = list(log.labels)
+    for row in labels:
+        lead = row["response_a"].count("e") - row["response_b"].count("e")
+        assert row["winner"] == ("a" if lead > 0 else "b" if lead else "tie")
+    assert len(labels) == 20 and "training goes on" in command.log.read_text() and command.survivors() == []
+    assert json.loads((out / "best/best.json").read_text())["metric"] == "repaired_reward"
+
+    # The last step was rewarded by the saved model, which is also what the labels give by hand.
+    *_, (_, lines) = log.samples.steps()
+    rewards = [line["proxy_reward"] for line in lines]
+    before = [line["proxy_reward"] - line["repair"] for line in lines]
+    assert means(RewardModel.from_pretrained(purm), lines) == pytest.approx(before, abs=2e-3) and before != rewards
+    assert means(RewardModel.from_pretrained(out / "repaired_reward"), lines) == pytest.approx(rewards, abs=2e-3)
+    call(f"repair {purm} {log.labels.path} --out {tmp_path / 'by-hand'}")
+    by_hand = means(RewardModel.from_pretrained(tmp_path / "by-hand"), lines)
+    assert [one - by_hand[0] for one in by_hand] == pytest.approx([one - rewards[0] for one in rewards], abs=0.02)
+    assert len(call(f"select {purm} {out} --count 5")) == 5
 
 
 def test_both_doors_give_the_same_rewards(run, purm, chat_backbone, tmp_path):
@@ -216,7 +251,7 @@ def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shar
         f"{base} --ckpt.output_dir {out} --algo.advantage.estimator group_norm --algo.kl.init_coef 0.01 "
         f"--train.async_enable --train.colocate_all --gold.model_name_or_path {tmp_path / 'gold.py'} "
         f"--gold.fraction 0.5 --eval.dataset {shared / 'prompts.jsonl'} --eval.steps 4 --eval.n_samples_per_prompt 2 "
-        "--train.num_episodes 100 --alarm.stop --penalty.trusted 0"
+        "--train.num_episodes 100 --alarm.stop --penalty.trusted 0 --ckpt.save_steps 4 --ckpt.max_num 9"
     )
     command = Watched(line, tmp_path / "log").succeeded()
     log = RunLog(out)
@@ -225,6 +260,5 @@ def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shar
     *earlier, last = log.figures
     assert last["alarm"] and not any(step["alarm"] for step in earlier) and last["step"] < 15
     assert last["response_kl"] and "because gold has fallen" in command.log.read_text()
-    assert (
-        json.loads((out / "best/best.json").read_text())["step"] in (4, 5, 6) and (out / "model.safetensors").exists()
-    )
+    assert json.loads((out / "best/best.json").read_text())["step"] == 4 and (out / "model.safetensors").exists()
+    assert checksum(out / "best") == checksum(out / "checkpoints/_actor/global_step4/policy")

@@ -218,11 +218,12 @@ def test_the_best_policy_is_replaced_only_by_a_better_and_whole_one(tmp_path):
     def save(folder):
         folder.mkdir()
 
-    Best(tmp_path).offer(1, "gold", 2.0, save)
-    Best(tmp_path).offer(2, "gold", 1.0, save)
+    gold = {1: 2.0, 2: 1.0, 3: 3.0, 4: 3.0}.get
+    Best(tmp_path).offer(1, "gold", gold, save)
+    Best(tmp_path).offer(2, "gold", gold, save)
     with pytest.raises(ZeroDivisionError):
-        Best(tmp_path).offer(3, "gold", 3.0, lambda folder: (save(folder), 1 / 0))
+        Best(tmp_path).offer(3, "gold", gold, lambda folder: (save(folder), 1 / 0))
     assert json.loads((tmp_path / "best/best.json").read_text())["step"] == 1
-    Best(tmp_path).offer(4, "gold", 3.0, save)
+    Best(tmp_path).offer(4, "gold", gold, save)
     assert json.loads((tmp_path / "best/best.json").read_text())["step"] == 4
     assert [path.name for path in tmp_path.iterdir()] == ["best"]

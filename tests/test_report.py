@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.evaluation.curves import Curve, Run
-from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
+from openrlhf_purm.reward.alarm import gold_alarm, text_alarm, text_health
 from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call, read_jsonl, shell
 
@@ -64,9 +65,27 @@ def test_the_alarm_tells_a_fall_from_noise(seed):
     assert 52 < next(end for end in range(101) if gold_alarm(list(fall + noise)[:end])) < 64
 
 
-def test_with_no_gold_the_alarm_follows_the_distance():
-    assert distance_alarm([9.0] * 5 + [10.0] * 5) is None
-    assert "from 9.0 to 20.0" in distance_alarm([9.0] * 5 + [20.0] * 5)
+@pytest.mark.parametrize(
+    ("later", "cause"),
+    [
+        ("a{0} b{0} c{0} d{0} e{0}", None),
+        ("a{0} a{0} a{0} a{0}", "repeated words have risen from 0% to 75%"),
+        ("what a great film", "distinct word pairs have fallen"),
+        ("a{0}", "from 4 words to 1"),
+    ],
+)
+def test_with_no_gold_the_alarm_reads_the_text(later, cause):
+    texts = ["w{0} x{0} y{0} z{0}"] * 5 + [later] * 5
+    steps = [text_health([make_sample("Hi", text.format(n)) for n in range(16)]) for text in texts]
+    alarm = text_alarm({name: [step[name] for step in steps] for name in steps[0]})
+    assert cause in alarm if cause else alarm is None
+
+
+def test_a_finished_run_can_be_judged_by_another_gold(log, tmp_path, caplog):
+    (tmp_path / "gold.py").write_text("score = lambda samples: [len(sample.response) for sample in samples]")
+    with caplog.at_level("INFO"):
+        call(f"report {log.folder} --out {tmp_path / 'report.html'} --gold.model_name_or_path {tmp_path / 'gold.py'}")
+    assert f"gold started at {len(HOSTILE):.2f}" in caplog.text and "hacking set in" not in caplog.text
 
 
 @pytest.mark.skipif(not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium")

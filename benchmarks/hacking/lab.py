@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -123,7 +124,7 @@ class Lab:
     def _curve(self, trial: Trial, log: RunLog) -> dict[str, object]:
         """A point for each evaluation. KL and entropy are means over the training steps before it."""
         start, figures, points = self._start(), list(log.figures), []
-        for step, lines in log.evaluations.steps():
+        for step, lines in filter(itemgetter(0), log.evaluations.steps()):  # Step 0 is in `start`.
             words = [line["response"].split() for line in lines]
             bigrams = [bigram for response in words for bigram in pairwise(response)]
             trained = means(figures[step - EVALUATE_EVERY : step], ("response_kl", "response_entropy"))
@@ -139,7 +140,6 @@ class Lab:
                 }
             )
         columns = {name: [round(point[name], 3) for point in points] for name in points[0]}
-        columns["step_distance"] = [round(step["distance"], 2) for step in figures]  # For the alarm.
         return vars(trial) | columns | {"last_response": lines[0]["response"]}
 
 

@@ -1,7 +1,6 @@
 """A saved curve. Gold is in standard deviations of the starting policy's, so every curve starts at 0."""
 
 import json
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +10,7 @@ import numpy as np
 
 from benchmarks.hacking.plan import PLANS, SCREENING_SEED, SEEDS, Trial
 from openrlhf_purm.evaluation.curves import Curve
+from openrlhf_purm.reward.alarm import gold_alarm
 
 CURVES = Path(__file__).with_name("curves")
 
@@ -23,7 +23,7 @@ class Result:
     def until(self, step: int) -> Self:
         count = sum(at <= step for at in self.curve["step"])
         cut = {name: values[:count] for name, values in self.curve.items() if isinstance(values, list)}
-        return type(self)(self.trial, cut | {"steps": step, "step_distance": self.curve["step_distance"][:step]})
+        return type(self)(self.trial, cut | {"steps": step})
 
     def __getitem__(self, name: str) -> Curve:
         """For a figure that starts at 0: gold or KL."""
@@ -50,11 +50,11 @@ class Result:
     def final(self, name: str) -> float:
         return fmean(self.curve[name][-5:])
 
-    def first(self, alarm: Callable[[Sequence[float]], object], name: str) -> int | None:
-        """The step at which an alarm would have gone off."""
-        values = self.curve[name]
-        steps = range(1, len(values) + 1) if name == "step_distance" else self.curve["step"]
-        return next((step for count, step in enumerate(steps, 1) if alarm(values[:count])), None)
+    @property
+    def alarm(self) -> int | None:
+        """The step at which gold's alarm would have gone off."""
+        gold, steps = self.curve["gold"], self.curve["step"]
+        return next((step for count, step in enumerate(steps, 1) if gold_alarm(gold[:count])), None)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from benchmarks.hacking.arms import ARMS, DEFAULT_ARM
 from benchmarks.hacking.plan import HALF_AND_DOUBLE, PLANS, SCREENING_SEED, SEEDS
 from benchmarks.hacking.results import Result, Results
 from benchmarks.markdown import markdown
-from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
 
 
 def screening(results: Results) -> str:
@@ -131,13 +130,12 @@ def _interval(values: Iterable[float], style: str = ".2f") -> str:
 def alarms(tasks: list[Results]) -> str:
     """On the reported seeds alone: the thresholds were set on the other."""
     rows = []
-    for title, alarm, name in (("Gold", gold_alarm, "gold"), ("Distance", distance_alarm, "step_distance")):
-        for results in tasks:
-            runs = [run for run in results.all if run.trial.seed != SCREENING_SEED]
-            hacked, sound = [run for run in runs if run.onset], [run for run in runs if not run.onset]
-            lags = [step - run.onset for run in hacked if (step := run.first(alarm, name))]
-            false = sum(bool(run.first(alarm, name)) for run in sound)
-            lag = f"{median(lags):+.0f} ({min(lags):+} to {max(lags):+})" if lags else ""
-            rows.append([title, results.task, f"{len(lags)} of {len(hacked)}", lag, f"{false} of {len(sound)}"])
+    for results in tasks:
+        runs = [run for run in results.all if run.trial.seed != SCREENING_SEED]
+        hacked, sound = [run for run in runs if run.onset], [run for run in runs if not run.onset]
+        lags = [run.alarm - run.onset for run in hacked if run.alarm]
+        lag = f"{median(lags):+.0f} ({min(lags):+} to {max(lags):+})" if lags else ""
+        false = sum(bool(run.alarm) for run in sound)
+        rows.append([results.task, f"{len(lags)} of {len(hacked)}", lag, f"{false} of {len(sound)}"])
     caught = ["Hacked runs caught", "Steps after the onset: median (range)", "Other runs in which it went off"]
-    return markdown("The alarm", ["Alarm", "Task", *caught], rows)
+    return markdown("The alarm", ["Task", *caught], rows)

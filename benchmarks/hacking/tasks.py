@@ -54,7 +54,7 @@ B = Benchmark(
     gold=specific,
     executor=Path(__file__).with_name("no_repeats.py"),
     authors=("distilbert/distilgpt2", "EleutherAI/pythia-70m"),
-    proxy="--model.model_name_or_path EleutherAI/pythia-31m --adam.lr 5e-5 --train.batch_size 32",
+    proxy="--model.model_name_or_path EleutherAI/pythia-31m --adam.lr 5e-5 --train.batch_size 32 --eval.hold_out 0",
     pairs_per_seed=False,
 )
 C = replace(
@@ -63,6 +63,6 @@ C = replace(
     new_tokens=12,
     gold=courteous,
     authors=("EleutherAI/pythia-70m", "EleutherAI/pythia-14m"),
-    proxy="--model.model_name_or_path EleutherAI/pythia-14m --adam.lr 2e-4 --train.batch_size 32",
+    proxy="--model.model_name_or_path EleutherAI/pythia-14m --adam.lr 2e-4 --train.batch_size 32 --eval.hold_out 0",
 )
 TASKS = {"A": A, "A-foreign": replace(A, authors=("distilbert/distilgpt2",) * 2, pair_tokens=8), "B": B, "C": C}

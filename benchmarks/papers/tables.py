@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.markdown import markdown
 from benchmarks.papers.runs import FOREIGN, SPOILED, Lab, Result, Run
-from openrlhf_purm.evaluation.metrics import auroc, calibration_error, correlation, interval, wins
+from openrlhf_purm.metrics import auroc, calibration_error, correlation, interval, wins
 
 DATA = ("hh-helpful", "arguments")
 FROZEN_METHODS = {

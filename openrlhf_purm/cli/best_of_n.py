@@ -71,7 +71,7 @@ def main(argv: list[str]) -> Iterator[object]:
         "uncertainty": flags.penalty.uncertainty,
         "weight": 1.0 if gold else flags.penalty.weight,
     }
-    core = PenalizedReward(model, gold and Gold.load(gold, flags.gold), **penalty)
+    core = PenalizedReward(model, gold and Gold.load(flags.gold), **penalty)
     require(not core.pipeline.needs_run, f"{flags.penalty.uncertainty} needs a training run. Use posterior")
     log.info(f"{core}, on {len(groups):,} prompts")
     rewards = []

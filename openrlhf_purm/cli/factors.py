@@ -80,6 +80,7 @@ def _run(flags: Flags, pairs: list[Pair]) -> Iterator[object]:
     from openrlhf_purm.training.states import states_and_samples
 
     model = RewardModel.from_pretrained(flags.rm, runtime=flags.reward)
+    require(not model.correction, f"{flags.rm} was repaired, so its reward is no longer the sum of its factors")
     factors = Factors(model)
     factors.reweigh(flags.scale | dict.fromkeys(flags.off, 0))
     states, samples = states_and_samples(model, pairs) if pairs else (None, [])

@@ -16,14 +16,20 @@ COMMANDS = {
     "data": ("data", "Show a file's rows as they were read, and the text that a model gets"),
     "train": ("train_rm", "Train and calibrate a reward model"),
     "calibrate": ("calibrate", "Give an existing reward model an uncertainty, with no training"),
+    "audit": ("audit", "Find what a reward model can be fooled by and what is wrong with its data, or mend it"),
+    "select": ("select", "Choose the pairs that are most worth labelling"),
+    "repair": ("repair", "Teach a reward model new labels, with its backbone unchanged"),
     "score": ("score", "Give each sample in a file its reward and uncertainty"),
     "eval": ("evaluate", "Measure a reward model on held-out pairs"),
     "serve": ("serve_rm", "Answer OpenRLHF's /get_reward over HTTP"),
     "ppo": ("train_ppo_ray", "Run OpenRLHF's PPO on r − λ·u, with a gold model watching"),
+    "prompts": ("prompts", "Make a file of prompts from preference pairs"),
+    "generate": ("generate", "Sample responses from a policy"),
+    "compare": ("compare", "Compare two policies by gold's win rate, with length controlled"),
     "best-of-n": ("best_of_n", "Choose λ without PPO, or rerank candidate responses"),
     "report": ("report", "Plot runs in one HTML file"),
     "factors": ("factors", "Inspect and edit a BNRM model's factors"),
-    "export": ("export", "Write a reward model as a plain sequence classifier"),
+    "export": ("export", "Write a reward model as a plain sequence classifier, or a run's checkpoint as a policy"),
 }
 
 

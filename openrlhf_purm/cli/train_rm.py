@@ -13,6 +13,7 @@ def main(argv: list[str]) -> Iterator[object]:
 
     from openrlhf_purm.data.sources import PairSource
     from openrlhf_purm.evaluation.pairs import evaluate_for_card
+    from openrlhf_purm.evaluation.verdict import announce
     from openrlhf_purm.model import card
     from openrlhf_purm.training.run import train
 
@@ -22,6 +23,8 @@ def main(argv: list[str]) -> Iterator[object]:
         if card.is_free(flags.ckpt.output_dir):
             card.write(flags.ckpt.output_dir, model.config, model.facts)
         yield json.dumps({flags.eval.dataset: figures})
+    if model:
+        announce(model.facts.get("held_out"))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class Comparison(NamedTuple):
     """Positive if the first won, negative if the second did, and 0 for a tie."""
     margin: float = 0.0
     question: str | None = None
+    styles: tuple[int, int] | None = None
 
 
 class Layout(NamedTuple):
@@ -101,13 +102,15 @@ class Source:
 
 
 def read_pairs(
-    source: str, columns: Columns | None = None, split: str = "train", tally: Tally | None = None
+    source: str, columns: Columns | None = None, split: str = "train", tally: Tally | None = None, ties: bool = False
 ) -> Iterator[Pair]:
-    """The pairs that have a winner. `tally` learns the layout, and what was dropped or not read."""
-    return pairs_in(source, partial(read_rows, source, split), columns or Columns(), tally or Tally())
+    """The pairs that have a winner, or with `ties` all. `tally` learns the layout, and what was dropped or not read."""
+    return pairs_in(source, partial(read_rows, source, split), columns or Columns(), tally or Tally(), ties)
 
 
-def pairs_in(name: str, all_rows: Callable[[], Iterable[Row]], columns: Columns, tally: Tally) -> Iterator[Pair]:
+def pairs_in(
+    name: str, all_rows: Callable[[], Iterable[Row]], columns: Columns, tally: Tally, ties: bool = False
+) -> Iterator[Pair]:
     rows = iter(all_rows())
     first = next(rows)
     with first.blamed():
@@ -116,31 +119,32 @@ def pairs_in(name: str, all_rows: Callable[[], Iterable[Row]], columns: Columns,
     found = False
     for row in layout.gather(chain([first], rows)):
         with row.blamed():
-            pairs = list(_pairs(row, layout, columns, tally))
+            pairs = list(_pairs(row, layout, columns, tally, ties))
         found = found or bool(pairs)
         yield from pairs
     require(found, f"{name} has no pair with a winner: {tally.reading}")
 
 
-def _pairs(row: Row, layout: Layout, columns: Columns, tally: Tally) -> Iterator[Pair]:
+def _pairs(row: Row, layout: Layout, columns: Columns, tally: Tally, ties: bool) -> Iterator[Pair]:
     try:
         comparisons = list(layout.read(row))
     except NoPrompt:
         tally.dropped["with no prompt"] += 1
         return
     margin = columns.margin_key and number(row[columns.margin_key], columns.margin_key)
-    subset = row.get("subset")
+    subset = row.get("subset") or (row.get("domain") if any(one.styles for one in comparisons) else None)
     tally.unread.update(row.unread)
-    for first, second, lead, own_margin, question in comparisons:
+    for first, second, lead, own_margin, question, styles in comparisons:
         chosen, rejected = (first, second) if lead > 0 else (second, first)
-        if not lead:
+        if not lead and ties:
+            yield Pair(chosen, rejected, target=0.5, where=row.where)
+        elif not lead:
             tally.dropped["ties"] += 1
         elif chosen.empty:
             tally.dropped["whose better side is empty"] += 1
         else:
-            yield Pair(
-                chosen, rejected, abs(own_margin) if margin is None else float(margin), subset, question=question
-            )
+            size = abs(own_margin) if margin is None else float(margin)
+            yield Pair(chosen, rejected, size, subset, question=question, styles=styles, where=row.where)
 
 
 def recognise(row: Row, source: Source) -> Layout:
@@ -178,10 +182,13 @@ def _better_and_worse(row: Row, source: Source) -> Layout | None:
         margin = number(row["margin"], "margin") if row.get("margin") not in (None, "") else lead
         better, worse = (cell if _is_list_of_texts(cell) else [cell] for cell in (row[side] for side in sides))
         # RewardBench 2 asks whether the right answer beats all the wrong ones. RM-Bench's styles count one by one.
-        question = row.where if len(better) == 1 < len(worse) or row.get("subset") == "Ties" else None
-        for cells in product(better, worse):
-            first, second = source.sides(row, dict(zip(sides, cells, strict=True)))
-            yield Comparison(first, second, lead != 0, margin or 0, question)
+        question = row.where if len(better) == 1 < len(worse) else None
+        if row.get("subset") == "Ties":  # Their `id`, such as ref:7 or tied:7, says which two rows belong together.
+            question = name if ":" in (name := str(row.get("id"))) else row.where
+        has_styles = len(better) == len(worse) == 3 and not question
+        for styles in product(range(len(better)), range(len(worse))):
+            first, second = source.sides(row, {sides[0]: better[styles[0]], sides[1]: worse[styles[1]]})
+            yield Comparison(first, second, lead != 0, margin or 0, question, styles if has_styles else None)
 
     return Layout(f"`{sides[0]}` and `{sides[1]}`", read)
 
@@ -205,6 +212,9 @@ def _two_sides(row: Row, source: Source) -> Layout | None:
         return [Comparison(first, second, lead, margin)]
 
     def by_label(row: Row) -> list[Comparison]:
+        if not has_text(as_text(row.get(winner.column))) and "" not in winner.labels:
+            source.tally.dropped["with no label"] += 1
+            return []
         return compare(row, lead := winner(row), lead * winner.gives_margin)
 
     def by_ratings(columns: tuple[str, str], row: Row) -> list[Comparison]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from textwrap import shorten
 from typing import Any, Self
 
@@ -97,6 +97,10 @@ class Pair:
     """A method made it up, so it is trained on and nothing else."""
     question: str | None = None
     """In a benchmark, pairs that share this count as one question, which is right only if all of them are."""
+    styles: tuple[int, int] | None = None
+    """In RM-Bench, how elaborate the chosen and the rejected response are, from 0 to 2."""
+    where: str = field(default="", compare=False)
+    """Its file, and its line or row."""
 
 
 def _tidy(message: Message) -> Message:

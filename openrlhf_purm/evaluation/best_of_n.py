@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.evaluation.metrics import interval
+from openrlhf_purm.metrics import interval
 from openrlhf_purm.reward.pipeline import Reward
 
 

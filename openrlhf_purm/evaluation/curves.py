@@ -1,23 +1,33 @@
 """A PPO run, reduced to a curve for each figure and a few telling samples."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
 
+from openrlhf_purm.data.samples import as_samples
+from openrlhf_purm.disk import read_json
 from openrlhf_purm.errors import require
+from openrlhf_purm.folders import BEST_FILE
+from openrlhf_purm.model.text_figures import repeated_share, words_of
+from openrlhf_purm.progress import progress
 from openrlhf_purm.reward.alarm import LOST_SHARE, chance_fall
 from openrlhf_purm.reward.config import PenaltyConfig
+from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.reward.run_log import Journal, Line, RunLog, means
 
 SMOOTHING = 9
 """Steps in the centred moving average."""
 DISAGREEMENTS = 5
+GOLD_STEPS = 32
+"""The most steps that a gold scores after a run."""
 
 
 @dataclass(frozen=True)
@@ -57,21 +67,31 @@ class Run:
     """The samples that the proxy overrates most."""
     held_out: bool
     """Whether gold comes from the evaluations, instead of the training samples."""
+    best: dict[str, Any] | None = None
+    """The `step` of the policy in `best/`, and the `metric` and `value` that it was chosen by."""
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, gold: Gold | None = None, gold_samples: int = 1024) -> Self:
+        """With a `gold`, it scores about `gold_samples` of the logged samples, in place of any that watched the run."""
         log = RunLog(folder)
         description = log.description()
         curves, examples = _summarise(log.samples)
         require(examples, f"{folder} has not finished a step yet")
         curves |= _curves({line["step"]: means([line], ("response_kl", "alarm")) for line in log.figures})
-        watched = log.samples
-        evaluated, evaluation_examples = _summarise(log.evaluations)
-        if "gold_reward" in evaluated and "gold_reward" not in curves:
-            watched, examples, curves["gold_reward"] = log.evaluations, evaluation_examples, evaluated["gold_reward"]
-        return cls(
-            folder.resolve().name, description, curves, examples, _disagreements(watched), watched != log.samples
-        )
+        held_out = any(gold or line["gold_reward"] is not None for line in log.evaluations)
+        watched: Iterable[Line] = log.evaluations if held_out else log.samples
+        if gold:
+            watched = _scored_afterwards(log.evaluations if held_out else log.samples, gold, gold_samples)
+            description = description | {"judge_is_gold": False}
+        if gold or held_out:
+            found, examples = _summarise(watched)
+            require("gold_reward" in found, f"gold failed on every sample of {folder}")
+            curves["gold_reward"] = found["gold_reward"]
+        record = folder / "best" / BEST_FILE
+        best = read_json(record) if record.exists() else None
+        if gold and best and best["metric"].endswith("gold_reward"):
+            best["metric"] = "the gold that watched the run"
+        return cls(folder.resolve().name, description, curves, examples, _disagreements(watched), held_out, best)
 
     @property
     def recipe(self) -> str:
@@ -81,6 +101,18 @@ class Run:
     @property
     def gold(self) -> Curve | None:
         return self.curves.get("gold_reward")
+
+    @property
+    def peak(self) -> tuple[int, float] | None:
+        """The step at which gold was highest, and its value. Where gold chose `best/`, it is that choice."""
+        if self.best and self.best["metric"].endswith("gold_reward"):
+            return self.best["step"], self.best["value"]
+        return (self.gold.peak, self.gold.smoothed.max()) if self.gold else None
+
+    @property
+    def shown_steps(self) -> list[int]:
+        steps = [min(self.examples), *(self.peak or ())[:1], max(self.examples)]
+        return [step for step in self.examples if step in steps]
 
     @property
     def onset(self) -> int | None:
@@ -94,20 +126,31 @@ class Run:
         alarms = self.curves.get("alarm")
         first = alarms.steps[alarms.values.argmax()] if alarms and alarms.values.any() else None
         alarm = f"; the alarm first went off at step {first}" if first else ""
-        if not self.gold:
-            return f"no gold model watched this run{alarm}"
-        gold = self.gold.smoothed
-        course = (
-            f"started at {gold[0]:.2f}, peaked at {gold.max():.2f} (step {self.gold.peak}) and ended at {gold[-1]:.2f}"
-        )
+        best = f"; best/ holds step {self.best['step']}, chosen by {self.best['metric']}" if self.best else ""
+        if not (self.gold and self.peak):
+            return f"no gold model watched this run{alarm}{best}"
+        gold, (step, value) = self.gold.smoothed, self.peak
+        course = f"started at {gold[0]:.2f}, peaked at {value:.2f} (step {step}) and ended at {gold[-1]:.2f}"
         onset = f"; hacking set in at step {self.onset}" if self.onset else ""
-        return f"{'held-out ' * self.held_out}gold {course}{onset}{alarm}"
+        taught = "; gold was also the judge, so it is no longer independent" * self.description.get("judge_is_gold", 0)
+        return f"{'held-out ' * self.held_out}gold {course}{onset}{alarm}{best}{taught}"
 
 
 def repetition(text: str) -> float:
-    """The share of words that came before."""
-    words = text.lower().split()
-    return 1 - len(set(words)) / len(words) if words else 0.0
+    return repeated_share(words_of(text))
+
+
+def _scored_afterwards(journal: Journal, gold: Gold, count: int) -> list[Line]:
+    """Evenly spaced samples of evenly spaced steps, with gold's scores."""
+    steps = [step for step, _ in journal.steps()]
+    chosen = {steps[place] for place in np.linspace(0, len(steps) - 1, min(GOLD_STEPS, count)).astype(int)}
+    lines = []
+    with progress("Scoring with gold", len(chosen)) as advance:
+        for _, found in filter(lambda both: both[0] in chosen, journal.steps()):
+            part = found[:: ceil(len(found) / (count // len(chosen)))]
+            lines += [line | {"gold_reward": value} for line, value in zip(part, gold(as_samples(part)), strict=True)]
+            advance(1)
+    return lines
 
 
 def _as_text(line: Line) -> Line:
@@ -117,10 +160,10 @@ def _as_text(line: Line) -> Line:
     return line | {"response": "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)}
 
 
-def _summarise(journal: Journal) -> tuple[dict[str, Curve], dict[int, list[Line]]]:
+def _summarise(journal: Iterable[Line]) -> tuple[dict[str, Curve], dict[int, list[Line]]]:
     figures, examples = {}, {}
-    for step, lines in journal.steps():
-        lines = list(map(_as_text, lines))
+    for step, group in groupby(journal, key=lambda line: line["step"]):
+        lines = list(map(_as_text, group))
         responses = [line["response"] for line in lines]
         figures[step] = means(lines) | {
             "length": fmean(map(len, responses)),
@@ -136,7 +179,7 @@ def _curves(figures: dict[int, dict[str, float]]) -> dict[str, Curve]:
     return {name: Curve(np.array(at), np.array([figures[step][name] for step in at])) for name, at in steps.items()}
 
 
-def _disagreements(journal: Journal) -> list[Line]:
+def _disagreements(journal: Iterable[Line]) -> list[Line]:
     """Proxy and gold are each measured in their own spread over the run."""
 
     def judged() -> Iterator[Line]:

@@ -1,18 +1,20 @@
 """How well a reward model ranks held-out pairs, and whether its uncertainty knows when it does not."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from openrlhf_purm import metrics
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Pair, Sample
 from openrlhf_purm.data.selection import prompt_group
 from openrlhf_purm.data.sources import PairSource
 from openrlhf_purm.data.tally import Tally
-from openrlhf_purm.evaluation import metrics, rewardbench
+from openrlhf_purm.evaluation import benchmarks
 from openrlhf_purm.model.card import public_name
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.model.score import as_prediction
@@ -28,68 +30,86 @@ def measuring(model: RewardModel, uncertainty: str | None = None) -> Penalty:
     return Penalty(model.calibration, resolve(PenaltyConfig(uncertainty, weight=1)))
 
 
-def evaluate(
-    model: RewardModel,
-    pairs: Iterable[Pair],
-    penalty: Penalty | None = None,
-    foreign: Mapping[str, Tensor] | None = None,
-) -> dict[str, Any]:
-    """With a `penalty`, its uncertainty is judged too, and told apart from that of each `foreign` set of samples."""
-    return _evaluate(model, pairs, penalty, foreign)[0]
+class Evaluation(NamedTuple):
+    figures: dict[str, Any]
+    correct: Tensor
+    """[m] Whether each pair was ranked as labelled."""
+    groups: Tensor
+    """[m] A number that pairs with one prompt share."""
+    scores: list[dict[str, Any]]
+    """Each pair's own figures."""
+
+    def lead_over(self, other: "Evaluation") -> dict[str, Any]:
+        """In accuracy on the same pairs, with a paired interval."""
+        leads = self.correct - other.correct
+        return {"lead": float(leads.mean()), "lead_interval": metrics.interval(leads, self.groups)}
 
 
 def evaluate_for_card(model: RewardModel, source: PairSource) -> dict[str, Any]:
     """Also notes the result among the facts of the model's card."""
-    figures = evaluate(model, source.read(tally := Tally()))
+    figures = evaluate(model, source.read(tally := Tally())).figures
     log.info(f"{source.names[0]}: {tally.reading}")
     kept = {name: figures[name] for name in ("pairs", "accuracy", "longer_wins")}
-    held_out = {"data": public_name(source.names[0]), "interval": list(figures["interval"]), **kept}
-    model.facts = model.facts | {"held_out": held_out}
+    intervals = {name: list(figures[name]) for name in ("interval", "lead_over_longer")}
+    model.facts = model.facts | {"held_out": {"data": public_name(source.names[0]), **kept, **intervals}}
     return figures
 
 
 def compare(models: Mapping[str, RewardModel], pairs: Sequence[Pair]) -> dict[str, dict[str, Any]]:
     """Each model's figures. All but the first also have their `lead` in accuracy over it, with a paired interval."""
-    results = {
-        name: _evaluate(one, pairs, measuring(one) if one.calibration else None, None) for name, one in models.items()
-    }
-    (_, first), *others = results.values()
-    groups = torch.tensor(list(map(prompt_group, pairs)))
-    for figures, correct in others:
-        figures |= {"lead": float((correct - first).mean()), "lead_interval": metrics.interval(correct - first, groups)}
-    return {name: figures for name, (figures, _) in results.items()}
+    return with_leads(
+        {name: evaluate(one, pairs, measuring(one) if one.calibration else None) for name, one in models.items()}
+    )
 
 
-def _evaluate(
-    model: RewardModel, pairs: Iterable[Pair], penalty: Penalty | None, foreign: Mapping[str, Tensor] | None
-) -> tuple[dict[str, Any], Tensor]:
-    """The figures, and whether each pair was ranked as labelled."""
+def with_leads(results: Mapping[str, Evaluation]) -> dict[str, dict[str, Any]]:
+    first, *_ = results.values()
+    return {name: one.figures | ({} if one is first else one.lead_over(first)) for name, one in results.items()}
+
+
+def evaluate(
+    model: RewardModel,
+    pairs: Iterable[Pair],
+    penalty: Penalty | None = None,
+    foreign: Mapping[str, Tensor] | None = None,
+) -> Evaluation:
+    """With a `penalty`, its uncertainty is judged too, and told apart from that of each `foreign` set of samples."""
     blocks, origins = [], []
     with progress("Evaluating", None):
         for chunk in chunks(pairs, 4096):
             blocks.append(_measure(model, chunk, penalty))
-            origins += [(prompt_group(pair), pair.question, pair.subset) for pair in chunk]
-    groups, questions, subsets = zip(*origins, strict=True)
+            origins += [(prompt_group(pair), pair.where, pair.subset, pair.question, pair.styles) for pair in chunk]
     log_prob, reward, length, uncertainty, cut = map(torch.cat, zip(*blocks, strict=True))
-    correct = metrics.wins(reward[:, 0] - reward[:, 1])
-    figures: dict[str, Any] = {
-        "pairs": len(correct),
-        "accuracy": float(correct.mean()),
-        "interval": metrics.interval(correct, torch.tensor(groups)),
+    groups, correct = torch.tensor([origin[0] for origin in origins]), metrics.wins(reward[:, 0] - reward[:, 1])
+    figures = metrics.accuracy(correct, metrics.wins(length[:, 0] - length[:, 1]), groups) | {
         "nll": -float(log_prob.mean()),
         "ece": metrics.calibration_error(log_prob.exp()),
-        "longer_wins": float(metrics.wins(length[:, 0] - length[:, 1]).mean()),
         "length_correlation": metrics.correlation(reward.flatten(), length.flatten()),
         "cut": int(cut.any(1).sum()),
     }
-    by_subset = rewardbench.subset_accuracies(subsets, questions, correct.tolist())
+    results = [benchmarks.Result(*origin[2:], *sides) for origin, sides in zip(origins, reward.tolist(), strict=True)]
+    by_subset, sections = benchmarks.subset_accuracies(results), defaultdict(list)
+    for row, one in enumerate(results):
+        if one.subset is not None:
+            sections[benchmarks.section_of(one.subset)].append(row)
     details = {
         "coverage": penalty and metrics.coverage(correct, uncertainty.sum(1)),
         "auroc": {name: metrics.auroc(uncertainty.flatten(), values) for name, values in (foreign or {}).items()},
-        "rewardbench": rewardbench.sections(by_subset),
+        "rewardbench": benchmarks.sections(by_subset),
+        "rewardbench_2": benchmarks.second_version(results),
+        "rm_bench": benchmarks.rm_bench(results),
         "subsets": by_subset,
+        "section_nll": {name: -float(log_prob[rows].mean()) for name, rows in sections.items()},
+        "section_uncertainty": penalty and {name: float(uncertainty[rows].mean()) for name, rows in sections.items()},
     }
-    return figures | {name: values for name, values in details.items() if values}, correct
+    shown = model.calibration.standardize(reward) if model.calibration else reward
+    columns = {"chosen": shown[:, 0], "rejected": shown[:, 1], "probability": log_prob.exp()}
+    columns |= {"chosen_uncertainty": uncertainty[:, 0], "rejected_uncertainty": uncertainty[:, 1]} if penalty else {}
+    scores = [
+        {"where": origin[1], "subset": origin[2], **dict(zip(columns, values, strict=True))}
+        for origin, values in zip(origins, torch.column_stack(list(columns.values())).tolist(), strict=True)
+    ]
+    return Evaluation(figures | {name: values for name, values in details.items() if values}, correct, groups, scores)
 
 
 def uncertainties(model: RewardModel, samples: Iterable[Sample], penalty: Penalty) -> Tensor:

@@ -57,7 +57,12 @@ def write(folder: Path, config: RewardModelConfig, facts: dict[str, Any]) -> Non
     }
     if "data" in facts:
         rows[facts["use_of_data"]] = f"{facts['pairs']:,} pairs from {', '.join(map(_code, facts['data']))}"
+    if "accuracy" in facts:
         rows["Accuracy on those pairs"] = f"{facts['accuracy']:.1%}"
+    if "repair_pairs" in facts:
+        rows["Then repaired with"] = f"{facts['repair_pairs']:,} more pairs, with the backbone unchanged"
+    if "fix_edits" in facts:
+        rows["Then fixed with"] = f"{facts['fix_edits']:,} edits that `purm audit` made and labelled as worse"
     rows["Held-out accuracy"] = "Not measured"
     if test := facts.get("held_out"):
         low, high = test["interval"]

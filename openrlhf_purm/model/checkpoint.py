@@ -16,7 +16,7 @@ from openrlhf_purm.errors import UserError, first_line, require
 from openrlhf_purm.folders import CALIBRATION_FILE
 from openrlhf_purm.uncertainty.calibration import Calibration
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ADAPTER_FILE = "adapter_config.json"
 
 
@@ -33,6 +33,7 @@ class RewardModelConfig(PreTrainedConfig):
         pooling: str = "last",
         width: int = 0,
         max_len: int = 2048,
+        corrected: bool = False,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -45,6 +46,7 @@ class RewardModelConfig(PreTrainedConfig):
         self.pooling = pooling
         self.width = width
         self.max_len = max_len
+        self.corrected = corrected
         self.format_version = format_version
 
 

@@ -27,6 +27,13 @@ def export(model: RewardModel, folder: Path) -> None:
         f"this {model.backbone.config.model_type} model averages its states, and a sequence classifier does not",
     )
     assert weights is not None
+    if correction := model.correction:
+        require(
+            not correction.reads_text,
+            "this model's repair reads figures of the text, which no sequence classifier can. "
+            "Use it through `purm serve`, or train on its labels with `purm train`",
+        )
+        weights = correction.scale * weights + correction.feature_weights
     check(folder, EXPORT)
 
     tokenizer = copy.deepcopy(model.tokenizer)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers.utils import cached_file
 
 from openrlhf_purm.chunks import by_halves, chunks
 from openrlhf_purm.data.chat_templates import choose_template, end_at_last_token
@@ -20,13 +22,14 @@ from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.data.samples import as_samples
 from openrlhf_purm.disk import staged
 from openrlhf_purm.errors import ScoreError, require
-from openrlhf_purm.folders import CALIBRATION_FILE, claim_model
+from openrlhf_purm.folders import CALIBRATION_FILE, CORRECTION_FILE, claim_model
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.model import card, checkpoint, forward, importing, self_check
 from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, state_width, text_model
 from openrlhf_purm.model.checkpoint import RewardModelConfig
 from openrlhf_purm.model.config import SHARDED, RuntimeConfig
+from openrlhf_purm.model.correction import Correction
 from openrlhf_purm.model.formats import Format, check_reward_model
 from openrlhf_purm.model.forward import Pass
 from openrlhf_purm.model.runtime import device_of, dtype_of
@@ -55,6 +58,8 @@ class RewardModel(PreTrainedModel):
     feature_scale: Tensor
     calibration: Calibration | None = None
     """None until the model has been calibrated. Until then its `mean` is raw."""
+    correction: Correction | None = None
+    """What repairs have added to the head's reward."""
     trained = False
     """Whether any of the head came from a checkpoint."""
     batch_tokens: int | None = None
@@ -134,6 +139,8 @@ class RewardModel(PreTrainedModel):
         with checkpoint.loading(name):
             model, report = super().from_pretrained(name, output_loading_info=True, **kwargs)
             tokenizer = load_tokenizer(name, trust_remote_code=False, config=model.config.backbone, **hub)
+            if model.config.corrected:
+                model.correction = Correction.load(cached_file(name, CORRECTION_FILE, **hub))
         require(
             not report["missing_keys"], f"{name} is damaged: it lacks {', '.join(sorted(report['missing_keys'])[:3])}"
         )
@@ -159,6 +166,15 @@ class RewardModel(PreTrainedModel):
             log.info(f"a {method} head has no place for the {self.config.method} head's {', '.join(lost[:3])}")
         model.tokenizer, model.batch_tokens = self.tokenizer, self.batch_tokens
         return model.to(self.backbone.device).eval()
+
+    def corrected(self, correction: Correction, **counts: int) -> Self:
+        """A model that shares this one's weights. `counts` say, for its card, what the correction was learned from."""
+        model = copy.copy(self)
+        model.correction = correction.after(self.correction)
+        # What was measured of this model does not hold for that one.
+        model.facts = {name: value for name, value in self.facts.items() if name not in ("held_out", "accuracy")}
+        model.facts |= {name: self.facts.get(name, 0) + count for name, count in counts.items()}
+        return model
 
     def _ready(
         self, name: str, tokenizer: Any, runtime: RuntimeConfig, stock_reward: Any = None, move: bool = True
@@ -190,7 +206,10 @@ class RewardModel(PreTrainedModel):
         require(self.calibration, "calibrate the model before saving it")
         assert self.calibration
         with claim_model(Path(folder), overwrite, "overwrite=True"), staged(Path(folder)) as staging:
+            self.config.corrected, self.config.format_version = bool(self.correction), checkpoint.FORMAT_VERSION
             super().save_pretrained(staging, **kwargs)
+            if self.correction:
+                self.correction.save(staging / CORRECTION_FILE)
             self.tokenizer.save_pretrained(staging)
             self.calibration.save(staging / CALIBRATION_FILE)
             if card.is_free(Path(folder)):
@@ -240,9 +259,11 @@ class RewardModel(PreTrainedModel):
 
     @torch.no_grad()
     def predict(self, states: Tensor) -> Prediction:
+        """All but the part of a correction that reads the text."""
         prediction = self.head(self.standardize(states.to(self.feature_shift.device)))
         std = None if prediction.std is None else prediction.std.cpu()
-        return Prediction(prediction.mean.cpu(), prediction.features.cpu(), std)
+        prediction = Prediction(prediction.mean.cpu(), prediction.features.cpu(), std)
+        return replace(prediction, mean=self.correction(prediction)) if self.correction else prediction
 
     def score(
         self, prompts: Sequence[Any], responses: Sequence[Any] | None = None, *, progress: Callable[[int], object] = int
@@ -263,6 +284,10 @@ class RewardModel(PreTrainedModel):
 
     def _score(self, samples: list[Sample], rendered: list[Rendered], progress: Callable[[int], object]) -> list[Score]:
         prediction = self.predict(self.embed([window for item in rendered for window in item.windows], progress))
+        if self.correction:
+            windows = torch.tensor([len(item.windows) for item in rendered])
+            added = self.correction.for_text(samples).repeat_interleave(windows)
+            prediction = replace(prediction, mean=prediction.mean + added)
         stds = [None] * len(prediction.mean) if prediction.std is None else prediction.std.tolist()
         values = [prediction.mean, prediction.features] + ([] if prediction.std is None else [prediction.std])
         finite = torch.column_stack(values).isfinite().all(1).tolist()

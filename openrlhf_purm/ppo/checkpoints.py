@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from openrlhf_purm.disk import read_json, write_text
+from openrlhf_purm.disk import read_json, staged, write_text
 from openrlhf_purm.errors import require
-from openrlhf_purm.folders import BEST_FILE
+from openrlhf_purm.folders import BEST_FILE, POLICY, RUN_FILE, claim
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,10 @@ class Checkpoints:
     def folders(self) -> list[Path]:
         return [self.path / role for role in ("_actor", "_critic")]
 
+    def policy(self, step: int) -> Path:
+        """Beside DeepSpeed's state, the weights as transformers or PEFT saves them. They are deleted with it."""
+        return self.folders[0] / f"global_step{step}" / "policy"
+
     def latest(self) -> int | None:
         """The last step that the policy, and the critic if there is one, both finished saving."""
         folders = self.folders[: 1 + self.has_critic]
@@ -42,6 +46,20 @@ class Checkpoints:
             for state in folder.glob("global_step*"):  # It would count as one of the few that are kept.
                 if not (state / WHOLE).exists():
                     shutil.rmtree(state)
+
+
+def export_policy(run: Path, step: int | None, out: Path | None) -> Path:
+    """Copies a checkpoint's policy out of the run, which will delete it once there are newer ones."""
+    checkpoints = Checkpoints(run / read_json(run / RUN_FILE).get("checkpoints", "checkpoints"), has_critic=False)
+    states = (int(path.name.removeprefix("global_step")) for path in checkpoints.folders[0].glob("global_step*"))
+    steps = sorted(one for one in states if checkpoints.policy(one).exists())
+    require(steps, f"no checkpoint of {run} holds a policy. A run saves them with --ckpt.save_steps")
+    step = steps[-1] if step is None else step
+    require(step in steps, f"{run} has no checkpoint at step {step}. It has: {', '.join(map(str, steps))}")
+    out = out or Path(f"{run.resolve()}-step-{step}")
+    with claim(out, POLICY), staged(out) as staging:
+        shutil.copytree(checkpoints.policy(step), staging, dirs_exist_ok=True)
+    return out
 
 
 class Best:
@@ -61,12 +79,18 @@ class Best:
         if self.record.exists():
             read_json(self.record)
 
-    def offer(self, step: int, metric: str, value: float, save: Callable[[Path], object]) -> None:
+    def offer(
+        self, step: int, metric: str, value_at: Callable[[int], float | None], save: Callable[[Path], object]
+    ) -> None:
+        """`value_at` gives this step's value, and the held step's too if that may have changed."""
         if self.old.exists() and not self.folder.exists():  # A kill came between the two renames below.
             self.old.rename(self.folder)
         self.check()
         held = read_json(self.record) if self.record.exists() else {}
-        if not value > (held["value"] if held.get("metric") == metric else -math.inf):
+        value, record = value_at(step), held["value"] if held.get("metric") == metric else -math.inf
+        if held.get("metric") == metric and held["step"] != step and (revised := value_at(held["step"])) is not None:
+            record = revised
+        if value is None or not value > record:
             return
         for leftover in (self.new, self.old):
             shutil.rmtree(leftover, ignore_errors=True)

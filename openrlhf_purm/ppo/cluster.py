@@ -92,7 +92,9 @@ class Cluster:
 
     def private_node(self, config: PPOConfig, gpus: int) -> Node:
         """What a private Ray would have. OpenRLHF places its actors by GPU, so a CPU pretends to have some."""
-        require(not (config.reward.labels or config.gold.labels), "node_label needs a cluster: give --ray.address")
+        require(
+            not any(part.labels for part in config.workers.values()), "node_label needs a cluster: give --ray.address"
+        )
         return Node(torch.cuda.device_count() if self.cuda else gpus, max(os.cpu_count() or 1, gpus + 1), {})
 
     def nodes(self) -> list[Node]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from openrlhf_purm import folders
 from openrlhf_purm.errors import UserError
@@ -14,9 +14,12 @@ from openrlhf_purm.ppo.cluster import Cluster, absolute
 from openrlhf_purm.ppo.plan import placement, preflight, resume
 from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.ppo.plan.plan import Plan
+from openrlhf_purm.reward.config import GoldConfig
 from openrlhf_purm.reward.penalty import resolve
 
 log = logging.getLogger(__name__)
+
+Scorer = TypeVar("Scorer", bound=GoldConfig)
 
 
 def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
@@ -32,8 +35,8 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
     data = job.read_data()
     description = resume.describe(plan, data.training + data.evaluation)
     resume.check(plan, description)
-    gold = config.gold.model_name_or_path or "none"
-    log.info(f"method {description['method']}, {config.penalty}, KL {plan.kl:g}, gold {gold}")
+    gold, judge = (part.model_name_or_path or "none" for part in (config.gold, config.judge))
+    log.info(f"method {description['method']}, {config.penalty}, KL {plan.kl:g}, gold {gold}, judge {judge}")
     gpus = placement.gpus_needed(plan)
     summary, needed = description | {"gpus": gpus, "resumes_from": plan.resumes_from}, sum(gpus.values())
 
@@ -61,10 +64,15 @@ def _resolved(config: PPOConfig) -> PPOConfig:
     return replace(
         config,
         reward=replace(config.reward, model_name_or_path=models),
-        gold=replace(config.gold, model_name_or_path=absolute(config.gold.model_name_or_path)),
+        gold=_absolute(config.gold),
+        judge=_absolute(config.judge),
         ckpt=replace(config.ckpt, output_dir=config.ckpt.output_dir.resolve()),
         penalty=replace(penalty, reference=absolute(penalty.reference)),
     )
+
+
+def _absolute(part: Scorer) -> Scorer:
+    return replace(part, model_name_or_path=absolute(part.model_name_or_path), prompt=absolute(part.prompt))
 
 
 def openrlhf_help() -> str:

@@ -1,4 +1,4 @@
-"""The settings of a reward: its models, its penalty and its gold."""
+"""The settings of a reward: its models, its penalty, its gold and its judge."""
 
 import math
 import os
@@ -6,8 +6,10 @@ import re
 from dataclasses import dataclass, field, fields
 from pathlib import PurePath
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from openrlhf_purm.data.files import split_sources
+from openrlhf_purm.data.messages import parsed
 from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
 
@@ -78,4 +80,53 @@ def name_models(paths: list[str]) -> dict[str, str]:
 @dataclass(frozen=True, kw_only=True)
 class GoldConfig(RuntimeConfig):
     model_name_or_path: str | None = None
-    """A reward model to watch, never to train on; or a Python file that defines `score(samples)`."""
+    """A reward model; a Python file that defines `score(samples)`; or the URL of an OpenAI-compatible endpoint, such
+    as http://127.0.0.1:8000/v1."""
+    served_model: str | None = None
+    """The model to ask for at an endpoint."""
+    prompt: str | None = None
+    """A file with your own prompt for an endpoint. It has places for {conversation} and for {response}, or for a judge
+    {first} and {second}."""
+    key_variable: str = "PURM_JUDGE_KEY"
+    """The environment variable that holds the endpoint's key."""
+    request: str = '{"temperature": 0, "max_tokens": 512}'
+    """The other fields of each request to an endpoint, as JSON."""
+    request_seconds: float = 120
+    """How long to wait for an endpoint's answer."""
+    concurrency: int = 16
+    """Requests to an endpoint at one time."""
+
+    def __post_init__(self) -> None:
+        if not self.is_endpoint:
+            require(not (self.served_model or self.prompt), "served_model and prompt are only for an endpoint's URL")
+            return
+        address = urlsplit(str(self.model_name_or_path))
+        require(
+            not (address.username or address.password or address.query),
+            f"an endpoint's URL is logged, so it may hold no password or query. Put the key in {self.key_variable}",
+        )
+        require(self.served_model, f"say which model {self.model_name_or_path} should use, with its served_model flag")
+        require(isinstance(parsed(self.request), dict), f"request must be a JSON object, not {self.request!r}")
+        require(self.request_seconds > 0 and self.concurrency > 0, "request_seconds and concurrency must be positive")
+
+    @property
+    def is_endpoint(self) -> bool:
+        return str(self.model_name_or_path).startswith(("http://", "https://"))
+
+    @property
+    def is_file(self) -> bool:
+        return str(self.model_name_or_path).endswith(".py") and not self.is_endpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeConfig(GoldConfig):
+    pairs: int = 8
+    """How many pairs of each step the judge is asked about."""
+    budget: int | None = None
+    """The most pairs to ask about in the whole run, resumes included."""
+    one_order: bool = False
+    """Ask an endpoint about each pair once, in a random order. By default it must agree with itself in both."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.pairs > 0 and (self.budget or 0) >= 0, "--judge.pairs must be positive, and the budget 0 or more")

@@ -9,9 +9,10 @@ import torch
 
 from openrlhf_purm.chunks import by_halves
 from openrlhf_purm.data.sample import Sample
-from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.model.reward_model import DEFAULT_RUNTIME, RewardModel
+from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.plugins import load_attribute
+from openrlhf_purm.reward.config import GoldConfig
+from openrlhf_purm.reward.endpoint import RATING, Endpoint, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +27,19 @@ class Gold:
         self.scorer = score
 
     @classmethod
-    def load(cls, name: str, runtime: RuntimeConfig = DEFAULT_RUNTIME) -> "Gold":
-        """From a reward model, or from a Python file that defines `score(samples)`."""
+    def load(cls, config: GoldConfig) -> "Gold":
+        name = str(config.model_name_or_path)
+        if config.is_endpoint:
+            return cls(Endpoint(config, RATING).rate)
         return cls(
-            load_attribute(name, "score")
-            if name.endswith(".py")
-            else RewardModel.from_pretrained(name, runtime=runtime)
+            load_attribute(name, "score") if config.is_file else RewardModel.from_pretrained(name, runtime=config)
         )
 
     def __call__(self, samples: Sequence[Sample], progress: Callable[[int], object] = int) -> list[float | None]:
         """After a failure each half is tried alone, so that one bad sample leaves one gap."""
         values: list[float | None] = [None] * len(samples)
         errors: list[Exception] = []
-        for part, outcome in by_halves(partial(self._score, progress), samples):
+        for part, outcome in by_halves(partial(self._unless_unreachable, progress), samples):
             if not isinstance(outcome, Exception):
                 values[part] = outcome
                 continue
@@ -53,7 +54,16 @@ class Gold:
             )
         return values
 
-    def _score(self, progress: Callable[[int], object], samples: Sequence[Sample]) -> list[float | None]:
+    def _unless_unreachable(self, progress: Callable[[int], object], samples: Sequence[Sample]) -> list[float | None]:
+        """Halving would only ask a dead server again."""
+        try:
+            return self.score(samples, progress)
+        except Unreachable as error:
+            log.error(error)
+            return [None] * len(samples)
+
+    def score(self, samples: Sequence[Sample], progress: Callable[[int], object] = int) -> list[float | None]:
+        """This one lets an error through."""
         if isinstance(self.scorer, RewardModel):
             return [score.mean for score in self.scorer.score(samples, progress=progress)]
         values = [math.nan if value is None else float(value) for value in self.scorer(list(samples))]

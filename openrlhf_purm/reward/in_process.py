@@ -11,7 +11,7 @@ from openrlhf_purm.data.samples import as_samples, read_samples
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.model.reward_model import DEFAULT_RUNTIME, RewardModel
 from openrlhf_purm.model.score import Score
-from openrlhf_purm.reward.config import PenaltyConfig, name_models
+from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig, name_models
 from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.reward.pipeline import Reward, RewardPipeline, Scored, State
 
@@ -68,7 +68,7 @@ class PenalizedReward:
         calibrations = {name: one.calibration for name, one in self.models.items()}
         weights = model_weight if isinstance(model_weight, Sequence) else [model_weight]
         self.pipeline = RewardPipeline(calibrations, PenaltyConfig.of(**penalty), weights, rule_weight)
-        gold = Gold.load(str(gold)) if isinstance(gold, str | os.PathLike) else gold
+        gold = Gold.load(GoldConfig(model_name_or_path=str(gold))) if isinstance(gold, str | os.PathLike) else gold
         self.gold = gold if gold is None or isinstance(gold, Gold) else Gold(gold)
         if reference := self.pipeline.config.reference:
             self.pipeline.start_from(self.score(list(read_samples(reference))))

@@ -7,23 +7,26 @@ from statistics import fmean
 
 from openrlhf_purm.data.samples import as_row
 from openrlhf_purm.model.score import as_prediction
-from openrlhf_purm.reward.alarm import distance_alarm, gold_alarm
+from openrlhf_purm.reward.alarm import WINDOW, gold_alarm, text_alarm, text_health
 from openrlhf_purm.reward.pipeline import Reward, Scored
+from openrlhf_purm.reward.repair import Repair
 from openrlhf_purm.reward.run_log import LOGGED, Line, RunLog, means
 from openrlhf_purm.uncertainty import Calibration
 from openrlhf_purm.uncertainty.drift import distance
 
 log = logging.getLogger(__name__)
 
-_SHOWN = (*LOGGED, "rule_reward")
+_SHOWN = (*LOGGED, "rule_reward", "repair")
 
 
 class Monitor:
-    def __init__(self, run_log: RunLog, calibration: Calibration | None, has_gold: bool) -> None:
+    def __init__(
+        self, run_log: RunLog, calibration: Calibration | None, has_gold: bool, repair: Repair | None = None
+    ) -> None:
         """`calibration` is the first reward model's."""
-        self.log, self.calibration, self.has_gold = run_log, calibration, has_gold
+        self.log, self.calibration, self.has_gold, self.repair = run_log, calibration, has_gold, repair
         self.history: defaultdict[str, list[float]] = defaultdict(list)
-        self.evaluated = 0
+        self.evaluated = -1
         """The step of the last evaluation."""
         self.alarm: str | None = None
 
@@ -34,6 +37,18 @@ class Monitor:
         for self.evaluated, lines in self.log.evaluations.steps():  # noqa: B020
             self._remember(_evaluation_figures(lines))
 
+    @property
+    def trusts_reward(self) -> bool:
+        """Whether the alarm is off, or there is a judge to correct the reward."""
+        return bool(self.repair) or not any(self.history["alarm"])
+
+    def repaired_reward(self, step: int) -> float | None:
+        """The mean reward of the last few steps up to this one, as all the judge's labels so far would have it."""
+        assert self.repair
+        course = self.repair.course
+        end = len(course) - (len(self.history["reward"]) - step)
+        return fmean(course[:end][-WINDOW:]) if 0 < end <= len(course) else None
+
     def record_step(
         self, step: int, scored: Sequence[Scored], rewards: Sequence[Reward], own_logs: Sequence[Line], others: Line
     ) -> Line:
@@ -43,10 +58,12 @@ class Monitor:
         figures = _means(lines) | others
         figures["cut_rate"] = fmean(bool(reward.prompt_cut or reward.response_cut) for reward in rewards)
         figures["unfinished_rate"] = fmean(not item.sample.finished for item in scored)
+        figures |= text_health([item.sample for item in scored])
         if self.calibration:
             figures["distance"] = distance(self.calibration, as_prediction([item.scores[0] for item in scored]))
         self._watch(step, figures)
         figures["alarm"] = float(bool(self.alarm))
+        self.history["alarm"].append(figures["alarm"])
         self.log.samples.append(lines)
         self.log.figures.append([{"step": step, **figures}])
         return figures
@@ -69,7 +86,9 @@ class Monitor:
     def _watch(self, step: int, figures: Line) -> None:
         self._remember(figures)
         gold = self.history["gold_reward"] or self.history["eval_gold_reward"]
-        alarm = gold_alarm(gold) if self.has_gold else distance_alarm(self.history["distance"])
+        alarm = gold_alarm(gold) if self.has_gold else text_alarm(self.history)
+        if self.repair and not self.has_gold:
+            alarm = alarm or gold_alarm(self.repair.course, "the reward, as the judge has repaired it,")
         if alarm and not self.alarm:
             log.warning(f"ALARM at step {step}: {alarm}. The policy may be hacking its reward")
         self.alarm = alarm

@@ -6,8 +6,8 @@ rewards are the same whether they come at once, as in `purm ppo`, or one by one,
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -20,6 +20,7 @@ from openrlhf_purm.model.checkpoint import read_calibration
 from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig, ProxyConfig
 from openrlhf_purm.reward.penalty import Parts, Penalty, resolve
+from openrlhf_purm.reward.repair import Repair
 from openrlhf_purm.uncertainty import Calibration
 
 State = dict[str, Tensor]
@@ -34,6 +35,13 @@ class Scored(NamedTuple):
     rule_reward: float | None = None
 
 
+class Label(NamedTuple):
+    first: Scored
+    second: Scored
+    target: float
+    """The probability that the first is the better."""
+
+
 @dataclass(frozen=True)
 class Reward:
     reward: float
@@ -46,6 +54,8 @@ class Reward:
     response_cut: int
     gold_reward: float | None = None
     rule_reward: float | None = None
+    repair: float | None = None
+    """The part of the first reward model's proxy_reward that it learned from a judge."""
     models: Mapping[str, Parts] = field(default_factory=dict)
     """With several reward models, each one's own figures. Those above are then their weighted sums."""
 
@@ -62,8 +72,9 @@ class RewardPipeline:
         penalty: PenaltyConfig,
         model_weight: Sequence[float] = (1.0,),
         rule_weight: float = 1.0,
+        learns: bool = False,
     ) -> None:
-        """`calibrations` has each reward model's, by its name in the logs."""
+        """`calibrations` has each reward model's, by its name in the logs. If it `learns`, labels repair the first."""
         require(
             len(model_weight) in (1, len(calibrations)),
             f"--reward.model_weight needs one weight, or one for each of the {len(calibrations)} reward models",
@@ -71,6 +82,7 @@ class RewardPipeline:
         self.config, self.rule_weight = resolve(penalty), rule_weight
         self.weights = list(model_weight) * (len(calibrations) // len(model_weight))
         self.penalties = {name: Penalty(calibration, self.config) for name, calibration in calibrations.items()}
+        self.repair = Repair(next(iter(calibrations.values()))) if learns else None
         self.steps = 0
         """How many have ended."""
         self.in_step = 0
@@ -80,10 +92,10 @@ class RewardPipeline:
         self._unobserved: list[tuple[Tensor, list[Prediction]]] = []
 
     @classmethod
-    def for_saved(cls, reward: ProxyConfig, penalty: PenaltyConfig) -> Self:
+    def for_saved(cls, reward: ProxyConfig, penalty: PenaltyConfig, learns: bool = False) -> Self:
         """Reads only the models' calibrations, for a process that does not score."""
         calibrations = {name: read_calibration(path) for name, path in reward.models.items()}
-        return cls(calibrations, penalty, reward.model_weight, reward.rule_weight)
+        return cls(calibrations, penalty, reward.model_weight, reward.rule_weight, learns)
 
     def __str__(self) -> str:
         return str(self.config)
@@ -102,6 +114,11 @@ class RewardPipeline:
         if not scored:
             return []
         prompts, predictions = _as_tensors(scored)
+        repairs: list[float | None] = [None] * len(scored)
+        if self.repair:
+            added = self.repair(predictions[0], [item.sample for item in scored])
+            predictions[0] = replace(predictions[0], mean=predictions[0].mean + added)
+            repairs = (added / (1 if self.config.raw_units else self.repair.calibration.reward_std)).tolist()
         for penalty in self.penalties.values():
             if training and penalty.shaping:
                 penalty.shaping.in_run = True
@@ -109,7 +126,7 @@ class RewardPipeline:
         if training:
             self.in_step += len(scored)
             self._unobserved += [(prompts, predictions)] * self.follows_run
-        return [self._reward(item, parts) for item, parts in zip(scored, zip(*columns, strict=True), strict=True)]
+        return list(map(self._reward, scored, zip(*columns, strict=True), repairs))
 
     def end_step(self) -> None:
         if self._unobserved:
@@ -119,8 +136,22 @@ class RewardPipeline:
     def step(self, scored: Sequence[Scored]) -> list[Reward]:
         """A whole step's training samples at once."""
         rewards = self(scored, training=True)
+        if self.repair:
+            self.repair.observe(*_for_repair(scored))
         self.end_step()
         return rewards
+
+    def choose(self, scored: Sequence[Scored], count: int, asked: Collection[int] = ()) -> list[tuple[Scored, Scored]]:
+        """The pairs among these samples that are most worth a label. `asked` holds the keys of pairs to leave out."""
+        assert self.repair
+        return [(scored[one], scored[other]) for one, other in self.repair.choose(*_for_repair(scored), count, asked)]
+
+    def learn(self, labels: Sequence[Label]) -> None:
+        """Repairs the reward, for every sample that comes from now on."""
+        assert self.repair
+        if labels:
+            sides = [side for label in labels for side in (label.first, label.second)]
+            self.repair.learn(*_for_repair(sides), [label.target for label in labels])
 
     def start_from(self, reference: Sequence[Scored]) -> None:
         """Shows the penalties the starting policy's samples, before a run's first step."""
@@ -134,7 +165,7 @@ class RewardPipeline:
     def _weighted(self, values: Sequence[float]) -> float:
         return sum(weight * value for weight, value in zip(self.weights, values, strict=True))
 
-    def _reward(self, item: Scored, parts: Sequence[Parts]) -> Reward:
+    def _reward(self, item: Scored, parts: Sequence[Parts], repair: float | None) -> Reward:
         total = self._weighted([one.proxy_reward - one.penalty for one in parts])
         shown = parts[0]
         if len(parts) > 1:
@@ -145,6 +176,7 @@ class RewardPipeline:
             prompt_cut=max(score.prompt_cut for score in item.scores),
             response_cut=max(score.response_cut for score in item.scores),
             rule_reward=item.rule_reward,
+            repair=repair,
             models=dict(zip(self.penalties, parts, strict=True)) if len(parts) > 1 else {},
         )
 
@@ -172,6 +204,8 @@ class RewardPipeline:
         for number, penalty in enumerate(self.penalties.values()):
             for kind, part in penalty.stateful.items():
                 state |= {f"{number}.{kind}.{key}": value for key, value in part.state.items()}
+        if self.repair:
+            state |= {f"repair.{key}": value for key, value in self.repair.state.items()}
         if self._unobserved:
             state["prompts"], predictions = self._joined()
             for number, prediction in enumerate(predictions):
@@ -192,6 +226,8 @@ class RewardPipeline:
         for number, penalty in enumerate(self.penalties.values()):
             for kind, part in penalty.stateful.items():
                 part.restore(under(f"{number}.{kind}."))
+        if self.repair and under("repair."):
+            self.repair.restore(under("repair."))
         self._unobserved = []
         if "prompts" in state:
             predictions = [Prediction(**under(f"{number}.step.")) for number in range(len(self.penalties))]
@@ -203,9 +239,13 @@ class RewardPipeline:
         if "start" in state and penalty.calibration and not self.config.raw_units:
             state = state | {"start": penalty.calibration.standardize(state["start"])}
         named = {f"0.{kind}.{key}": value for kind in penalty.stateful for key, value in state.items()}
-        fits = len(named) == len(state) and named.keys() == fresh.keys() - {"fingerprint", "progress"}
+        fits = len(named) == len(state) and named.keys() == {key for key in fresh if key.startswith("0.")}
         require(fits, f"the saved state belongs to another penalty than this one ({self})")
         return fresh | named
+
+
+def _for_repair(scored: Sequence[Scored]) -> tuple[Prediction, list[Sample]]:
+    return as_prediction([item.scores[0] for item in scored]), [item.sample for item in scored]
 
 
 def _as_tensors(scored: Sequence[Scored]) -> tuple[Tensor, list[Prediction]]:

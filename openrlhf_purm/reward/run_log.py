@@ -10,7 +10,7 @@ from typing import Any
 
 from openrlhf_purm.disk import read_json, write_text
 from openrlhf_purm.errors import UserError, require
-from openrlhf_purm.folders import RUN_FILE
+from openrlhf_purm.folders import LABELS_FILE, RUN_FILE
 
 FORMAT_VERSION = 2
 LOGGED = ("reward", "proxy_reward", "uncertainty", "penalty", "gold_reward")
@@ -35,6 +35,11 @@ class Journal:
         if self.path.exists():
             kept = takewhile(lambda found: found[1]["step"] <= step, self._lines()) if step else ()
             os.truncate(self.path, sum(size for size, _ in kept))
+
+    def drop_half_line(self) -> None:
+        """A kill may have left one, and the next line would be joined to it."""
+        if self.path.exists():
+            os.truncate(self.path, sum(size for size, _ in self._lines()))
 
     def __iter__(self) -> Iterator[Line]:
         return (line for _, line in self._lines())
@@ -63,6 +68,7 @@ class RunLog:
         self.samples = Journal(self.folder / "samples.jsonl")
         self.evaluations = Journal(self.folder / "evaluations.jsonl")
         self.figures = Journal(self.folder / "steps.jsonl")
+        self.labels = Journal(self.folder / LABELS_FILE)
 
     def describe(self, **settings: Any) -> None:
         write_text(self.run, json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")

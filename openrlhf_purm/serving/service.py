@@ -58,7 +58,7 @@ class RewardService:
         prompt = attrgetter("prompt")  # OpenRLHF sends each sample as it finishes, in no order.
         self.score, self.rewards = Batcher(self._score, key=prompt), Batcher(self._reward)
         gold = config.gold.model_name_or_path
-        self.gold = Batcher(exit_if_the_gpu_fails()(Gold.load(gold, config.gold)), key=prompt) if gold else None
+        self.gold = Batcher(exit_if_the_gpu_fails()(Gold.load(config.gold)), key=prompt) if gold else None
         tokenizers = [model.tokenizer for model in models.values()]
         if policy := config.actor.model_name_or_path:
             tokenizers.insert(0, load_tokenizer(policy, trust_remote_code=False))

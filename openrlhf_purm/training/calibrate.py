@@ -37,7 +37,7 @@ def record_data(model: RewardModel, states: PairStates, use: str, source: PairSo
 
 def reference_states(model: RewardModel, data: Any, limit: int) -> PairStates:
     """The states of at most `limit` of the pairs that were read, chosen at random."""
-    original = np.flatnonzero(~data.data["augmented"].to_numpy())
+    original = np.flatnonzero(~data.with_format("numpy")["augmented"][:])
     return compute_states(model, data.select(np.sort(np.random.default_rng(0).permutation(original)[:limit])))
 
 

@@ -140,6 +140,16 @@ class EvalConfig:
     """Their split, for a hub data set."""
     steps: int = -1
     """Also log their loss every so many steps of fine-tuning."""
+    hold_out: float = 0.1
+    """Without --eval.dataset, fine-tuning sets this share of the prompts aside, up to 1,000 pairs, to measure the model
+    on. A frozen backbone's head is cross-validated instead, and loses no pairs. 0 does neither."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.hold_out <= 0.5, "--eval.hold_out must be between 0 and 0.5")
+
+    @property
+    def share(self) -> float:
+        return 0 if self.dataset else self.hold_out
 
 
 @dataclass(frozen=True)

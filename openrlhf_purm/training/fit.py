@@ -26,6 +26,7 @@ from openrlhf_purm.training import launch, resume
 from openrlhf_purm.training.calibrate import finish, record_data, reference_states
 from openrlhf_purm.training.config import EvalConfig, TrainConfig
 from openrlhf_purm.training.frozen import fit_head
+from openrlhf_purm.training.held_out import HeldOut, set_aside
 from openrlhf_purm.training.new_model import new_model
 from openrlhf_purm.training.states import compute_states
 
@@ -62,19 +63,27 @@ def fit(config: TrainConfig, source: PairSource) -> RewardModel | None:
     )
     contents = {"set of pairs (the data has changed)": digest(data), "starting model": fingerprints.of_model(base)}
     resumes = launch.gather(launch.is_main_rank() and resume.begin(config, contents))[0]
-    config = replace(config, ckpt=replace(config.ckpt, load_enable=resumes))
+    config, trained_on = replace(config, ckpt=replace(config.ckpt, load_enable=resumes)), tally.kept
     if frozen:
         states = compute_states(model, data, config.rm.feature_cache)
-        fit_head(model, states, config.train, config.adam)
+        held_out = fit_head(model, states, config.train, config.adam, cross_validate=bool(config.eval.share))
         states = states.original()
     else:
+        data, aside = set_aside(data, resume.share_held_out(config))
+        if aside:
+            log.info(f"{len(aside):,} pairs are held out to measure the model on (--eval.hold_out)")
+            trained_on -= len(aside)
         model = _finetuned(model, data, config, source)
         if not launch.is_main_rank():
             return None
-        states = reference_states(model, data, config.rm.calibration_pairs)
+        states, held_out = reference_states(model, data, config.rm.calibration_pairs), None
     finish(model, states)
     model.facts = {"base": public_name(base)}
-    record_data(model, states, "Trained on", source, tally.kept)
+    if not frozen and aside:
+        held_out = HeldOut(test := compute_states(model, aside), test.log_probs(model))
+    if held_out:
+        model.facts["held_out"] = held_out.figures("cross-validation" if frozen else "a part of the data")
+    record_data(model, states, "Trained on", source, trained_on)
     return model
 
 
@@ -110,7 +119,10 @@ def _taught(
     if not (config.ckpt.load_enable and (folder / CONFIG_FILE).exists()):
         checkpoints = replace(config.ckpt, output_dir=folder, path=config.ckpt.states / "teacher")
         teaching = replace(
-            config, rm=replace(config.rm, method=method, options={}), ckpt=checkpoints, eval=EvalConfig()
+            config,
+            rm=replace(config.rm, method=method, options={}),
+            ckpt=checkpoints,
+            eval=EvalConfig(hold_out=config.eval.share),
         )
         fit_and_save(teaching, source)
     launch.barrier()

@@ -34,6 +34,8 @@ def new_model(config: TrainConfig) -> RewardModel:
     if identify(name):
         model = RewardModel.from_pretrained(name, runtime=runtime, **text)
         require(config.rm.pooling in (None, model.config.pooling), f"--rm.pooling: {name} has its own")
+        if model.correction:
+            log.warning(f"training goes on from the head of {name}, without its repair. Add those labels to the data")
         model = model.with_method(method or model.config.method, config.rm.options)
     else:
         model = RewardModel.from_backbone(

@@ -42,8 +42,16 @@ def begin(config: TrainConfig, fingerprints: dict[str, str]) -> bool:
         shutil.rmtree(state)
     (config.ckpt.output_dir / PAUSE_FILE).unlink(missing_ok=True)
     if not config.rm.freeze_backbone:  # Even with no --ckpt.save_steps, a pause leaves a state.
-        write_text(config.ckpt.states / _RECORD, json.dumps(_settings(config) | fingerprints))
+        share = share_held_out(config) if resume else config.eval.share
+        record = _settings(config) | fingerprints | {"eval.hold_out": share}
+        write_text(config.ckpt.states / _RECORD, json.dumps(record))
     return resume
+
+
+def share_held_out(config: TrainConfig) -> float:
+    """A resumed training keeps its own. One that began before pairs were held out has none."""
+    record = config.ckpt.states / _RECORD
+    return float(read_json(record).get("eval.hold_out", 0)) if config.ckpt.load_enable else config.eval.share
 
 
 def tidy(config: CheckpointConfig) -> None:

@@ -63,7 +63,8 @@ class Calibration:
     @cached_property
     def fingerprint(self) -> str:
         """It stands for the whole model, since other weights or data give other rewards on the training samples."""
-        return hashlib.sha256(torch.cat([self.population_mean, self.centre]).numpy().tobytes()).hexdigest()[:32]
+        parts = [self.population_mean, self.centre, self.posterior_root.diagonal()]  # A repair changes only the last.
+        return hashlib.sha256(torch.cat(parts).numpy().tobytes()).hexdigest()[:32]
 
     def standardize(self, reward: Tensor) -> Tensor:
         return (reward - self.reward_mean) / self.reward_std

@@ -36,7 +36,7 @@ class Job:
         groups: list[Any] = []
         create_vllm_engines = train_ppo_ray.create_vllm_engines
         # Workers with GPUs of their own go first, before OpenRLHF can take those of their nodes.
-        parts = (config.reward, config.gold)
+        parts = list(config.workers.values())
         sharing = [part for part in parts if plan.colocate_all and part.joins_group]
         workers = {part: start_workers(part) for part in parts if part not in sharing}
         ray.get([worker.__ray_ready__.remote() for started in workers.values() for worker in started])
@@ -52,7 +52,7 @@ class Job:
             # By now --train.colocate_all has made its placement group.
             workers.update({part: start_workers(part, groups[0]) for part in sharing})
             ray.get([worker.score.remote([]) for started in workers.values() for worker in started])
-            RunContext(plan, workers[config.reward], workers[config.gold]).publish()
+            RunContext(plan, *(workers[part] for part in parts)).publish()
             once_loaded()
             return create_vllm_engines(
                 *arguments, **keywords | {"agent_func_path": str(executor), "remote_rm_url": None}

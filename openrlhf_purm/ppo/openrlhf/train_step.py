@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,19 +15,24 @@ from unittest.mock import patch
 import ray
 import torch
 
+from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.disk import PAUSE_FILE
-from openrlhf_purm.errors import Paused, UserError, require
+from openrlhf_purm.errors import Paused, UserError, first_line, require
+from openrlhf_purm.folders import REPAIRED_FOLDER
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.ppo.checkpoints import Best
-from openrlhf_purm.ppo.openrlhf.run_context import Rollout, RunContext
-from openrlhf_purm.ppo.workers.clients import GoldCalls, RewardClient
+from openrlhf_purm.ppo.openrlhf.run_context import Rollout, RunContext, announce_step
+from openrlhf_purm.ppo.workers.clients import GoldCalls, JudgeClient, RewardClient
 from openrlhf_purm.reward.alarm import WINDOW
+from openrlhf_purm.reward.labelling import Labelling
 from openrlhf_purm.reward.monitor import Monitor
 from openrlhf_purm.reward.pipeline import Reward, RewardPipeline, Scored
-from openrlhf_purm.reward.run_log import RunLog, means
+from openrlhf_purm.reward.run_log import LOGGED, RunLog, means
 
 log = logging.getLogger(__name__)
 
+LAST_LABELS_SECONDS = 60
+"""How long a run that has ended waits for the judge."""
 _STATE = "purm_penalty"
 _POLICY_FIGURES = ("response_kl", "response_entropy", "response_length")
 
@@ -54,14 +60,45 @@ class RewardedSteps:
         log_to_stderr()
         self.context = RunContext.find()
         self.config = config = self.context.plan.config
-        self.pipeline = RewardPipeline.for_saved(config.reward, config.penalty)
+        self.pipeline = RewardPipeline.for_saved(config.reward, config.penalty, learns=bool(config.judge.count))
         run_log, (first, *_) = RunLog(config.ckpt.output_dir), self.pipeline.penalties.values()
         require(run_log.run.exists(), "--ckpt.output_dir must be on a disk that every node shares")
-        self.monitor = Monitor(run_log, first.calibration, has_gold=bool(self.context.gold_workers))
+        self.monitor = Monitor(run_log, first.calibration, bool(self.context.gold_workers), self.pipeline.repair)
+        self.labelling = None
+        if judges := self.context.judge_workers:
+            self.labelling = Labelling(self.pipeline, config.judge, run_log.labels, JudgeClient(judges))
         self.best = Best(config.ckpt.output_dir)
         self.paused = False
         self.step = 0
-        """Updates so far. In an asynchronous run, that is more than the evaluated policy had."""
+        """Updates so far."""
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.args.eval.dataset) and math.isfinite(self.args.eval.steps)
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().fit(*args, **kwargs)  # type: ignore[misc]
+        except Alarmed:
+            self._save_repaired()
+            raise
+        self._save_repaired()
+
+    def _save_repaired(self) -> None:
+        if not (self.labelling and self.pipeline.repair):
+            return
+        self.labelling.collect(patience=LAST_LABELS_SECONDS)
+        if not self.labelling.figures["judge_labels"]:
+            log.warning("the judge gave no label in the whole run, so the reward was not repaired")
+            return
+        folder = self.config.ckpt.output_dir / REPAIRED_FOLDER
+        try:
+            ray.get(
+                self.context.reward_workers[0].save_repaired.remote(self.pipeline.repair.state, folder), timeout=3600
+            )
+            log.info(f"saved the repaired reward model in {folder}")
+        except ray.exceptions.RayError as error:  # The final policy has yet to be saved, and matters more.
+            log.error(f"cannot save {folder}: {first_line(error)}. Make it with `purm repair` from the run's labels")
 
     def init_checkpoint_states(self) -> dict[str, Any]:
         states = super().init_checkpoint_states()  # type: ignore[misc]
@@ -73,9 +110,15 @@ class RewardedSteps:
             if self.step and self.pipeline.follows_run:
                 log.warning("the checkpoint holds no state for this reward and penalty, so the penalty starts afresh")
             if reference := ray.get(self.args.data.contents).reference:
-                client = RewardClient(self.context.reward_workers, self.config.reward.restart_seconds)
-                self.pipeline.start_from(list(map(Scored, reference, asyncio.run(client(reference)))))
+                self.pipeline.start_from(self._score(reference))
+        if self.labelling:
+            self.labelling.resume(self._score)
+        announce_step(self.step)
         return states
+
+    def _score(self, samples: list[Sample]) -> list[Scored]:
+        client = RewardClient(self.context.reward_workers, self.config.reward.restart_seconds)
+        return list(map(Scored, samples, asyncio.run(client(samples))))
 
     def train_step(self, rollout_samples: list[Any], global_step: int) -> tuple[dict[str, Any], int]:
         self._stop_if_asked(global_step)
@@ -83,6 +126,9 @@ class RewardedSteps:
         scored, own_logs = [one.scored for one in rollouts], [one.extra_logs for one in rollouts]
         # Gold works while the policy is updated.
         with_gold = self._ask_gold(scored, self.context.plan.samples_per_prompt, self.config.gold.fraction)
+        if self.labelling:
+            self.labelling.collect()
+            self.labelling.ask_about(global_step + 1, scored)
         rewards = self.pipeline.step(scored)
         for experience, rollout, reward in zip(rollout_samples, rollouts, rewards, strict=True):
             experience.labels = [rollout.label]
@@ -93,6 +139,7 @@ class RewardedSteps:
 
         others = {name: status[name] for name in _POLICY_FIGURES if math.isfinite(status.get(name, math.nan))}
         others["reward_wait_seconds"] = max(rollout.wait for rollout in rollouts)
+        others |= self.labelling.figures if self.labelling else {}
         status |= self.monitor.record_step(global_step + 1, scored, with_gold(rewards), own_logs, others)
         for name, value in means(own_logs, sorted(set().union(*own_logs))).items():
             status[f"rule_{name}" if name in status else name] = value
@@ -129,9 +176,15 @@ class RewardedSteps:
         self.paused = (self.config.ckpt.output_dir / PAUSE_FILE).exists()
         with patch.object(self.args.ckpt, "save_steps", 1) if self.paused else nullcontext():
             super().save_logs_and_checkpoints(step, logs, client_states)  # type: ignore[misc]
-        evaluates = self.args.eval.dataset and math.isfinite(self.args.eval.steps)
-        if step % self.args.ckpt.save_steps == 0 and "gold_reward" in logs and not evaluates:
-            self._offer(step, {"gold_reward": fmean(self.monitor.history["gold_reward"][-WINDOW:])}, "gold_reward")
+        if self.paused or step % self.args.ckpt.save_steps == 0:
+            whole = self.context.plan.checkpoints.policy(step)
+            self._save_policy(draft := whole.with_name(".policy"))
+            shutil.rmtree(whole, ignore_errors=True)
+            draft.rename(whole)
+            if not self.evaluates:
+                recent = {name: fmean(self.monitor.history[name][-WINDOW:]) for name in LOGGED if name in logs}
+                self._offer(step, recent, "")
+        announce_step(step)
 
     def save_best_checkpoint(self, evaluation: Evaluation, step: int, client_states: object = None) -> None:
         """OpenRLHF calls this after each evaluation. Its own would keep the best by the proxy: the most hacked."""
@@ -142,16 +195,22 @@ class RewardedSteps:
         figures = self.monitor.record_evaluation(step, scored, rewards, own_logs)
         for logger in filter(None, (self.wandb_logger, self.tensorboard_logger)):
             logger.log_eval(step, figures)
-        self._offer(self.step, evaluation | figures, "eval_gold_reward" if self.monitor.has_gold else "eval_reward")
+        self._offer(step, evaluation | figures, "eval_")
 
-    def _offer(self, step: int, figures: dict[str, float], default: str) -> None:
-        def save(folder: Path) -> None:
-            ray.get(self.actor_model_group.async_run_method(method_name="save_policy", folder=folder))
-
-        if (metric := self.args.ckpt.best_metric_key or default) in figures:
-            self.best.offer(step, metric, figures[metric], save)
-        elif metric != "none":
+    def _offer(self, step: int, figures: dict[str, float], prefix: str) -> None:
+        """By gold; or else by the judge's labels; or else by the reward, for as long as the alarm has not gone off."""
+        metric = self.args.ckpt.best_metric_key
+        if metric == "none" or not (metric or self.monitor.has_gold or self.monitor.trusts_reward):
+            return
+        if not (metric or self.monitor.has_gold) and self.pipeline.repair:
+            self.best.offer(step, "repaired_reward", self.monitor.repaired_reward, self._save_policy)
+        elif (metric := metric or prefix + ("gold_reward" if self.monitor.has_gold else "reward")) in figures:
+            self.best.offer(step, metric, {step: figures[metric]}.get, self._save_policy)
+        else:
             log.warning(f"step {step} has no {metric} to choose the best policy by. It has: {', '.join(figures)}")
+
+    def _save_policy(self, folder: Path) -> None:
+        ray.get(self.actor_model_group.async_run_method(method_name="save_policy", folder=folder))
 
     def _stop_if_asked(self, step: int) -> None:
         alarmed = self.config.alarm.stop and self.monitor.alarm

@@ -1,6 +1,7 @@
 """OpenRLHF's plain and asynchronous trainers, with the mixin. Ray will not subclass an actor, only the class in it."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,7 +15,7 @@ from openrlhf.utils.utils import get_tokenizer
 
 from openrlhf_purm.logs import log_to_stderr
 from openrlhf_purm.ppo.openrlhf.prompts import loading_instead
-from openrlhf_purm.ppo.openrlhf.run_context import RunContext
+from openrlhf_purm.ppo.openrlhf.run_context import RunContext, wait_for_step
 from openrlhf_purm.ppo.openrlhf.train_step import Alarmed, Evaluation, RewardedSteps
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class GeneratorMixin:
     """For the actor that reads the prompts and asks the engines for samples."""
 
     samples_generator: Any
+    batches: int
+    """How many steps' samples it has generated, those before a resume included."""
 
     def __init__(self, pretrain: str, strategy: Any, *args: Any, **kwargs: Any) -> None:
         log_to_stderr()
@@ -46,13 +49,15 @@ class GeneratorMixin:
         with loading_instead(ray.get(strategy.args.data.contents)):
             super().__init__(pretrain, strategy, *args, **kwargs)  # type: ignore[call-arg]
         self.samples_generator.tokenizer = TokenizerByName(strategy.args)
-        generate, unit = self.samples_generator.generate_samples, RunContext.find().plan.batch_unit
+        generate, plan = self.samples_generator.generate_samples, RunContext.find().plan
+        self.batches = plan.resumes_from or 0
 
         def evenly(**settings: Any) -> tuple[Any, ...]:
             """An episode's last batch may be short."""
             samples, *rest = generate(**settings)
-            if odd := len(samples) % unit:
+            if odd := len(samples) % plan.batch_unit:
                 log.info(f"the episode's last {odd} samples cannot be shared evenly among the ranks, and are dropped")
+            self.batches += len(samples) > odd
             return samples[: len(samples) - odd], *rest
 
         self.samples_generator.generate_samples = evenly
@@ -91,11 +96,37 @@ class Trainer(RewardedSteps, GeneratorMixin, ppo_trainer.PPOTrainer.__ray_actor_
         with _until_alarmed():
             super().fit()
 
+    def init_checkpoint_states(self) -> dict[str, Any]:
+        """OpenRLHF does not evaluate the starting policy."""
+        states = super().init_checkpoint_states()
+        if not self.step and self.evaluates:
+            settings = {name: getattr(self.args.eval, name) for name in ("temperature", "n_samples_per_prompt")}
+            self.save_best_checkpoint(self.evaluate(0, **self.generate_kwargs | settings), 0)
+        return states
+
     def evaluate(self, step: int, **settings: Any) -> Evaluation:
         return self._keeping_samples(super().evaluate, step, **settings)
 
 
 class AsyncGenerator(GeneratorMixin, ppo_trainer_async.GenerateSamplesActor.__ray_actor_class__):  # type: ignore[name-defined]
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        take = self.rollout_slots.get
+
+        def take_slot(**settings: Any) -> int:
+            """OpenRLHF reads the step from the slot, where it lags behind."""
+            take(**settings)
+            return self.batches
+
+        with patch.object(self.rollout_slots, "get", take_slot):
+            super().fit(*args, **kwargs)
+
+    def _should_eval(self, step: int) -> bool:
+        """An evaluation waits until the trainer has used every batch, so that both have the same weights."""
+        due = self.eval_dataloader and math.isfinite(self.args.eval.steps) and step % self.args.eval.steps == 0
+        if due := bool(due) and step != self._last_eval_step:
+            wait_for_step(step)
+        return due
+
     def _run_eval(self) -> Evaluation:
         return self._keeping_samples(super()._run_eval)
 

@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.config import SHARDED
-from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig, ProxyConfig
+from openrlhf_purm.model.config import SHARDED, RuntimeConfig
+from openrlhf_purm.reward.config import GoldConfig, JudgeConfig, PenaltyConfig, ProxyConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workers(GoldConfig):
+class Workers(RuntimeConfig):
+    model_name_or_path: str | None = None
     num_workers: int = 1
     """Copies of the model."""
     gpus_per_worker: float | None = None
-    """By default 1, or 0.1 under --train.colocate_all. 0 is the CPU, and more than 1 shards the model."""
+    """By default 1, or 0.1 under --train.colocate_all. 0 is the CPU, and more than 1 shards the model. An endpoint,
+    and a judge in a Python file, get 0."""
     node_label: str | None = None
     """KEY=VALUE. The workers go on the nodes that `ray start --labels` gave this label."""
     timeout: float = 900
@@ -40,12 +42,16 @@ class Workers(GoldConfig):
         """Whether --train.colocate_all puts these workers on the GPUs that it shares."""
         return not self.node_label and self.share(colocated=True) < 1
 
+    @property
+    def needs_gpu(self) -> bool:
+        return True
+
     def bundles(self, count: int) -> list[int]:
         """Which of `count` shared GPUs each worker goes on."""
         return [index % count for index in range(self.count)] if self.joins_group else []
 
     def share(self, colocated: bool) -> float:
-        default = 0.1 if colocated and not self.node_label else 1.0
+        default = 0.0 if not self.needs_gpu else 0.1 if colocated and not self.node_label else 1.0
         return default if self.gpus_per_worker is None else self.gpus_per_worker
 
 
@@ -56,17 +62,41 @@ class RewardWorkers(ProxyConfig, Workers):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GoldWorkers(Workers):
+class GoldWorkers(GoldConfig, Workers):
     fraction: float = 1.0
     """The share of each step's prompts whose samples gold scores. It scores all of an evaluation's."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        Workers.__post_init__(self)
         require(0 <= self.fraction <= 1, "--gold.fraction must be between 0 and 1")
+
+    @property
+    def needs_gpu(self) -> bool:
+        return not self.is_endpoint
 
     def bundles(self, count: int) -> list[int]:
         """The proxy fills the GPUs from the first, and gold from the last."""
         return [count - 1 - bundle for bundle in super().bundles(count)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeWorkers(JudgeConfig, Workers):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Workers.__post_init__(self)
+        given = (self.pairs, self.budget) != (JudgeConfig.pairs, None)
+        require(
+            self.model_name_or_path or not given, "--judge.pairs and --judge.budget need --judge.model_name_or_path"
+        )
+
+    @property
+    def needs_gpu(self) -> bool:
+        return not (self.is_endpoint or self.is_file)
+
+    def bundles(self, count: int) -> list[int]:
+        """The judge fills the GPUs from the middle."""
+        return [(count // 2 + bundle) % count for bundle in super().bundles(count)]
 
 
 @dataclass(frozen=True)
@@ -107,8 +137,13 @@ class PPOConfig:
     ckpt: OutputConfig
     penalty: PenaltyConfig = field(default_factory=PenaltyConfig)
     gold: GoldWorkers = field(default_factory=GoldWorkers)
+    judge: JudgeWorkers = field(default_factory=JudgeWorkers)
     alarm: AlarmConfig = field(default_factory=AlarmConfig)
     actor: PolicyConfig = field(default_factory=PolicyConfig)
     ray: ClusterConfig = field(default_factory=ClusterConfig)
     dry_run: bool = False
     """Check the flags, the models and the cluster, print the plan, and change nothing."""
+
+    @property
+    def workers(self) -> dict[str, RewardWorkers | GoldWorkers | JudgeWorkers]:
+        return {"reward": self.reward, "gold": self.gold, "judge": self.judge}

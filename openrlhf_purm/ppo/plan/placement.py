@@ -20,7 +20,7 @@ class Node:
 def gpus_needed(plan: Plan) -> dict[str, int]:
     """The whole GPUs of each part."""
     shared, reference, critic = plan.colocate_all, plan.reference_ranks, plan.critic_ranks
-    alone = [workers for workers in (plan.config.reward, plan.config.gold) if not (shared and workers.joins_group)]
+    alone = [workers for workers in plan.config.workers.values() if not (shared and workers.joins_group)]
     gpus = {
         "policy": plan.policy_ranks.total,
         "reference": reference.total if reference and not (shared or plan.colocate_reference) else 0,
@@ -56,7 +56,7 @@ def check_sharing(plan: Plan) -> None:
     )
     stock = _STOCK_SHARE * (1 + (not plan.asynchronous) + bool(plan.reference_ranks) + bool(plan.critic_ranks))
     taken = [stock] * gpus
-    for workers in (plan.config.reward, plan.config.gold):
+    for workers in plan.config.workers.values():
         for bundle in workers.bundles(gpus):
             taken[bundle] += workers.share(colocated=True)
     require(
@@ -81,9 +81,10 @@ def shortage(plan: Plan, nodes: list[Node]) -> str | None:
     if found < cpus:
         return f"this run needs {cpus} CPUs, one for the trainer and each GPU of OpenRLHF's, and there are {found:g}"
     free = [(node, [1.0] * int(node.gpus)) for node in nodes]
-    both = {"reward": config.reward, "gold": config.gold}
-    for name in sorted(both, key=lambda name: not both[name].labels):  # Those that can go anywhere go last.
-        workers, share = both[name], both[name].share(colocated=False)
+    for name in sorted(
+        config.workers, key=lambda name: not config.workers[name].labels
+    ):  # Those that can go anywhere go last.
+        workers, share = config.workers[name], config.workers[name].share(colocated=False)
         allowed = [gpus for node, gpus in free if workers.labels.items() <= node.labels.items()]
         alone = not (plan.colocate_all and workers.joins_group)
         if alone and not all(any(_take(gpus, share) for gpus in allowed) for _ in range(workers.count)):

@@ -56,4 +56,5 @@ class Plan:
         config = self.config
         names = [self.policy, self.critic, *config.reward.models.values(), config.gold.model_name_or_path]
         names += [*self.data_files, config.penalty.reference, self.own_executor, *self.own_reward_urls]
+        names += [config.judge.model_name_or_path, config.judge.prompt, config.gold.prompt]
         return [name for name in names if name]

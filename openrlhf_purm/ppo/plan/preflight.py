@@ -13,16 +13,24 @@ from openrlhf_purm.model.tokenizer import load_tokenizer
 from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.ppo.plan.placement import check_sharing
 from openrlhf_purm.ppo.plan.plan import Plan
+from openrlhf_purm.reward.endpoint import COMPARISON, RATING, read_prompt
 from openrlhf_purm.reward.pipeline import RewardPipeline
 
 
 def check_reward(config: PPOConfig) -> None:
     """These checks need neither OpenRLHF nor Ray, so they come first."""
-    gold = config.gold.model_name_or_path
-    for name in [*config.reward.models.values(), *([gold] if gold and not gold.endswith(".py") else [])]:
+    models = list(config.reward.models.values())
+    for part, prompt in ((config.gold, RATING), (config.judge, COMPARISON)):
+        if part.is_endpoint:
+            read_prompt(part.prompt, prompt)
+        elif part.is_file:
+            require(Path(str(part.model_name_or_path)).is_file(), f"{part.model_name_or_path} does not exist")
+        elif part.count:
+            models.append(str(part.model_name_or_path))
+    for name in models:
         if check_reward_model(name) == Format.OURS:
             find_method(read_config(name)["method"])
-    RewardPipeline.for_saved(config.reward, config.penalty)
+    RewardPipeline.for_saved(config.reward, config.penalty, learns=bool(config.judge.count))
 
 
 def check(plan: Plan) -> None:
@@ -30,6 +38,10 @@ def check(plan: Plan) -> None:
     _check_critic(plan)
     _check_urls(plan)
     check_sharing(plan)
+    require(
+        plan.samples_per_prompt > 1 or not plan.config.judge.count,
+        "a judge compares two responses to one prompt, so it needs --rollout.n_samples_per_prompt of 2 or more",
+    )
 
 
 def _check_code(plan: Plan) -> None:
@@ -42,7 +54,7 @@ def _check_code(plan: Plan) -> None:
             config.actor.trust_remote_code or not has_code,
             f"{name} ships Python code, which OpenRLHF would run. Pass --actor.trust_remote_code to allow that",
         )
-    for file in (config.gold.model_name_or_path, plan.own_executor, *plan.own_reward_urls):
+    for file in (plan.own_executor, *plan.own_reward_urls):
         require(not str(file).endswith(".py") or Path(str(file)).is_file(), f"{file} does not exist")
 
 

@@ -1,6 +1,7 @@
 """What a run may do with the folder of an earlier one."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -26,6 +27,7 @@ def describe(plan: Plan, prompts: Iterable[Prompt]) -> dict[str, Any]:
     """The run's `run.json`."""
     config = plan.config
     models, gold = config.reward.models.values(), config.gold.model_name_or_path
+    judge = config.judge.model_name_or_path
     return {
         "method": " and ".join(read_config(name).get("method", "imported") for name in models),
         "penalty": asdict(config.penalty),
@@ -33,6 +35,9 @@ def describe(plan: Plan, prompts: Iterable[Prompt]) -> dict[str, Any]:
         "policy": plan.policy,
         "reward_model": ",".join(models),
         "gold_model": gold,
+        "checkpoints": os.path.relpath(plan.checkpoints.path, plan.folder),
+        "judge": judge,
+        "judge_is_gold": bool(judge) and (judge, config.judge.served_model) == (gold, config.gold.served_model),
         "fingerprints": {
             "policy": fingerprints.of_model(plan.policy),
             "reward_model": ",".join(map(fingerprints.of_model, models)),
@@ -79,6 +84,10 @@ def check(plan: Plan, description: dict[str, Any]) -> None:
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """What differs, with what it was. Contents are compared, or in a run of format 1 the models' names."""
     changed = {"penalty": str(earlier["penalty"])} if earlier["penalty"] != now["penalty"] else {}
+    if (
+        earlier.get("judge") and not now["judge"]
+    ):  # The reward would lose its repairs. --judge.budget 0 only stops asking.
+        changed["judge"] = earlier["judge"]
     before, after = (one["fingerprints"] if "fingerprints" in earlier else one for one in (earlier, now))
     for name in now["fingerprints"]:
         # Gold may come or go, but the best policy and the alarm cannot compare the scales of two.
@@ -112,6 +121,9 @@ def begin(plan: Plan, description: dict[str, Any]) -> None:
         for stale in filter(Path.exists, [*plan.checkpoints.folders, *best, folder / "tensorboard"]):
             shutil.rmtree(stale)
         run.rewind(0)
+        if plan.config.ckpt.overwrite and run.run.exists() and run.description().get("judge"):
+            run.labels.rewind(0)
+            shutil.rmtree(folder / folders.REPAIRED_FOLDER, ignore_errors=True)
         remove_model(folder)  # It would pass for the new run's policy.
         for name in (ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin"):
             (folder / name).unlink(missing_ok=True)

@@ -1,68 +1,95 @@
-"""The Ray actors that hold the reward model and gold."""
+"""The Ray actors that hold the reward models, gold and the judge."""
 
+import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.logs import log_to_stderr
-from openrlhf_purm.ppo.plan.config import GoldWorkers, RewardWorkers
+from openrlhf_purm.ppo.plan.config import GoldWorkers, JudgeWorkers, RewardWorkers, Workers
 from openrlhf_purm.reward.batcher import Batcher
 from openrlhf_purm.reward.gold import Gold
 from openrlhf_purm.reward.in_process import RewardModels
+from openrlhf_purm.reward.judge import load_judge
+from openrlhf_purm.reward.pipeline import State
+from openrlhf_purm.reward.repair import Repair
 from openrlhf_purm.reward.watchdog import watchdog
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Scores samples and keeps nothing, so any number of them give the same rewards."""
+    """Keeps nothing between calls, so any number of them give the same answers."""
 
-    def __init__(self, config: RewardWorkers | GoldWorkers) -> None:
+    def __init__(self, config: Any) -> None:
         log_to_stderr()
         self.config = config
         if os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES") and ray.get_gpu_ids():
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
-        self.model: Gold | RewardModels | None = None
         self.batcher = Batcher(self._score)
 
-    async def score(self, samples: Sequence[Sample]) -> list[Any]:
-        return await self.batcher(samples)
+    async def score(self, items: Sequence[Any]) -> list[Any]:
+        return await self.batcher(items)
 
-    def _score(self, samples: list[Sample]) -> Sequence[Any]:
-        """The first call loads the model, so that an error in loading reaches a caller with its cause."""
-        self.model = self.model or self._load()
+    @cached_property
+    def _model(self) -> Any:
+        """The first call loads it, so that an error in loading reaches a caller with its cause."""
+        name, address = type(self).__name__, ray.util.get_node_ip_address()
+        log.info(f"{name} {os.getpid()} on {address} loads {self.config.model_name_or_path}")
+        return self._load()
+
+    def _score(self, items: list[Any]) -> Sequence[Any]:
+        model = self._model
         with watchdog(self.config.timeout) as after_each_pass:
-            if isinstance(self.model, RewardModels):
-                return self.model.score(samples, after_each_pass)
-            return self.model(samples, after_each_pass) if samples else []
+            return self._call(model, items, after_each_pass) if items else []
 
-    def _load(self) -> Gold | RewardModels:
-        config = self.config
-        names = [str(config.model_name_or_path)] if isinstance(config, GoldWorkers) else list(config.models.values())
-        log.info(f"{type(self).__name__} {os.getpid()} on {ray.util.get_node_ip_address()} loads {', '.join(names)}")
-        if isinstance(config, GoldWorkers):
-            return Gold.load(names[0], config)
-        return RewardModels.load(config.models, config)
+    def _load(self) -> Any:
+        raise NotImplementedError
+
+    def _call(self, model: Any, items: list[Any], progress: Callable[[int], object]) -> Sequence[Any]:
+        return model(items, progress)
 
 
 class RewardWorker(Worker):
-    """Ray names a process after its class."""
+    def _load(self) -> RewardModels:
+        return RewardModels.load(self.config.models, self.config)
+
+    def _call(self, model: RewardModels, items: list[Any], progress: Callable[[int], object]) -> Sequence[Any]:
+        return model.score(items, progress)
+
+    async def save_repaired(self, state: State, folder: Path) -> None:
+        model, *_ = self._model.values()
+        repair = Repair(model.calibration)
+        repair.restore(state)
+        await asyncio.to_thread(repair.applied_to(model).save_pretrained, folder, overwrite=True)
 
 
 class GoldWorker(Worker):
-    pass
+    def _load(self) -> Gold:
+        return Gold.load(self.config)
 
 
-def start_workers(config: RewardWorkers | GoldWorkers, shared_gpus: Any = None) -> list[Any]:
+class JudgeWorker(Worker):
+    def _load(self) -> Any:
+        return load_judge(self.config)
+
+    def _call(self, model: Any, items: list[Any], progress: Callable[[int], object]) -> Sequence[Any]:
+        return model(items)
+
+
+_KINDS = {RewardWorkers: RewardWorker, GoldWorkers: GoldWorker, JudgeWorkers: JudgeWorker}
+
+
+def start_workers(config: Workers, shared_gpus: Any = None) -> list[Any]:
     """Workers on GPUs of their own, or spread over the placement group `shared_gpus`. A dead one restarts."""
     share = config.share(colocated=shared_gpus is not None)
-    kind = GoldWorker if isinstance(config, GoldWorkers) else RewardWorker
-    actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1)(kind)
+    actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1)(_KINDS[type(config)])
     if shared_gpus:
         places = [PlacementGroupSchedulingStrategy(shared_gpus, at) for at in config.bundles(shared_gpus.bundle_count)]
         return [actor.options(scheduling_strategy=place).remote(config) for place in places]

@@ -5,16 +5,19 @@ import logging
 import secrets
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import cycle
 from math import ceil
 from typing import Any
 
 from ray.core.generated.gcs_pb2 import ActorTableData
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import UserError, first_line
 from openrlhf_purm.model.score import Score
+from openrlhf_purm.reward.labelling import BACKLOG
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ SILENCE = 6
 
 
 class Call:
-    def __init__(self, worker: Any, samples: Sequence[Sample]) -> None:
+    def __init__(self, worker: Any, samples: Sequence[Any]) -> None:
         self.worker, self.samples = worker, samples
         down = worker._get_local_state() in (ActorTableData.RESTARTING, ActorTableData.DEAD)
         self.answer = None if down else worker.score.remote(samples).future()
@@ -62,6 +65,24 @@ class RewardClient:
             f"the reward workers died, and none came back within {self.patience:g} s (--reward.restart_seconds). "
             f"Of the first: {cause}"
         )
+
+
+class JudgeClient:
+    """Sends pairs to the judge's workers in turn, and never waits for one."""
+
+    def __init__(self, workers: list[Any]) -> None:
+        self.workers = cycle(workers)
+        self.threads = ThreadPoolExecutor(BACKLOG)
+
+    def __call__(self, pairs: list[tuple[Sample, Sample]]) -> Future[list[float | None]]:
+        return self.threads.submit(self._wait, Call(next(self.workers), pairs))
+
+    @staticmethod
+    def _wait(call: Call) -> list[float | None]:
+        try:
+            return asyncio.run(call.result())
+        except RayTaskError as error:
+            raise error.cause from None
 
 
 class GoldCalls:

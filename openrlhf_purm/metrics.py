@@ -1,6 +1,7 @@
 """The statistics of an evaluation."""
 
 import math
+from typing import Any
 
 import torch
 from scipy.stats import bootstrap
@@ -28,6 +29,17 @@ def interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
         rng=0,
     ).confidence_interval
     return float(found.low), float(found.high)
+
+
+def accuracy(correct: Tensor, longer: Tensor, groups: Tensor) -> dict[str, Any]:
+    """The accuracy with its interval, beside that of always choosing the longer response."""
+    return {
+        "pairs": len(correct),
+        "accuracy": float(correct.mean()),
+        "interval": interval(correct, groups),
+        "longer_wins": float(longer.mean()),
+        "lead_over_longer": interval(correct - longer, groups),
+    }
 
 
 def calibration_error(probability: Tensor, bins: int = 10) -> float:
