@@ -4,15 +4,10 @@ python -m benchmarks.tools DATA_FOLDER > tables.md
 """
 
 import argparse
-import json
-import shlex
-import sys
-from contextlib import redirect_stdout
-from importlib import import_module
 from pathlib import Path
 
+from benchmarks.commands import purm
 from benchmarks.markdown import markdown
-from openrlhf_purm.cli.main import COMMANDS
 from openrlhf_purm.process import keep_freed_memory
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -21,13 +16,6 @@ parser.add_argument("--out", type=Path, default=Path("runs/tools"), help="the mo
 parser.add_argument("--features", type=Path, default=Path("runs/papers/features"))
 args = parser.parse_args()
 TRAIN, TEST = (args.data / f"pairs/arguments.{split}.jsonl.gz" for split in ("train", "test"))
-
-
-def purm(line: str) -> dict:
-    name, *argv = shlex.split(line)
-    with redirect_stdout(sys.stderr):
-        results = list(import_module(f"openrlhf_purm.cli.{COMMANDS[name][0]}").main(argv))
-    return json.loads(results[0]) if results else {}
 
 
 def trained(name: str, flags: str) -> Path:

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from openrlhf_purm.model import forward
+from openrlhf_purm.model.packable import pack_if_exact
 
 
 def tiny_config(model_type, vocab_size=100, **overrides):
@@ -39,7 +40,7 @@ def both(model_type, **overrides):
     fast = copy.deepcopy(reference)
     pooling = forward.default_pooling(reference.config)
     forward.keep_soft_capping(fast)
-    forward.pack_if_exact(fast, pooling, max_len=256)
+    pack_if_exact(fast, pooling)
     return reference, fast, pooling
 
 

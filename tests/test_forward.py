@@ -1,6 +1,7 @@
 """The fast forward pass against a plain one, a sequence at a time."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from openrlhf_purm.errors import ScoreError
 from openrlhf_purm.model import attention, forward, reward_model
 from openrlhf_purm.model.attention import Bucketed, Ragged, best_kernel
 from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.packable import pack_if_exact
 from openrlhf_purm.model.packing import Packing, packed_batches
 from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.training.finetune import recompute_layers
@@ -22,6 +24,9 @@ from tests.backbones import both, plain, rollouts
 from tests.helpers import means
 
 CPU = torch.device("cpu")
+PLAIN = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3", "smollm3")
+ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 token_lists = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=40), min_size=1, max_size=12)
 
 
@@ -36,9 +41,15 @@ def with_onednn():
 @pytest.mark.parametrize(
     ("model_type", "overrides", "packed"),
     [
-        *((model_type, {}, True) for model_type in forward.PACKABLE),
-        ("mistral", {"sliding_window": 8}, False),
-        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 0.5}, False),
+        *((model_type, {}, True) for model_type in PLAIN),
+        *((model_type, {"sliding_window": 8}, True) for model_type in ("mistral", "phi3")),
+        *((model_type, ALTERNATING, True) for model_type in ("gemma3_text", "olmo3", "cohere2")),
+        ("gemma2", ALTERNATING | {"attn_logit_softcapping": 0.5}, True),
+        *((model_type, EXPERTS, True) for model_type in ("mixtral", "qwen3_moe", "olmoe")),
+        ("gpt_oss", ALTERNATING | EXPERTS, True),
+        ("llama4_text", EXPERTS | {"intermediate_size_mlp": 16}, False),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        ("bloom", {}, False),
         ("mamba", {}, False),
         ("bert", {}, False),
         ("roberta", {}, False),
@@ -72,14 +83,16 @@ def test_onednn_equals_the_plain_pass(model_type):
     assert_same_gradients(fast, found, reference, expected)
 
 
-LLAMA = both("llama")
+KINDS = [both("llama"), both("mistral", sliding_window=6), both("gemma2", **ALTERNATING, attn_logit_softcapping=0.5)]
 
 
+@pytest.mark.parametrize("kind", KINDS, ids=["plain", "window", "cap"])
 @given(token_lists)
 @torch.no_grad()
-def test_any_tree_of_prefixes_equals_the_plain_pass(sequences):
-    reference, fast, pooling = LLAMA
-    found = forward.run(fast, sequences, pooling).pooled
+def test_any_tree_of_prefixes_equals_the_plain_pass(kind, sequences):
+    reference, fast, pooling = kind
+    with patch.object(attention, "MASKED_QUERIES", 7):
+        found = forward.run(fast, sequences, pooling).pooled
     torch.testing.assert_close(found, plain(reference, sequences, pooling), atol=2e-5, rtol=1e-4)
 
 
@@ -103,6 +116,21 @@ def test_long_inputs_build_no_mask_over_the_whole_row():
     packing = Packing.of([prompt + [1] * 50, prompt + [2] * 50, prompt[::-1]], CPU)
     masks = Bucketed(packing.everywhere.spans, CPU).masks
     assert sum(mask.numel() for mask in masks if mask is not None) == 50 * 8050
+
+
+def test_a_sliding_windows_masks_grow_only_with_the_length():
+    spans = Packing.of([list(range(8192))], CPU).everywhere.spans
+    assert sum(mask.numel() for mask in Bucketed(spans, CPU, 512).masks if mask is not None) < 8192 * 1024
+
+
+def test_a_layer_that_mixes_tokens_unannounced_is_found_out_and_takes_padded_batches():
+    backbone = both("llama")[0]
+    backbone.layers[0].mlp.register_forward_hook(lambda _, given, output: output + F.pad(given[0], (0, 0, 1, -1)))
+    pack_if_exact(backbone, "last")
+    assert not forward.is_packed(backbone)
+    torch.testing.assert_close(
+        forward.run(backbone, rollouts(), "last").pooled, plain(backbone, rollouts(), "last"), atol=2e-5, rtol=1e-4
+    )
 
 
 def test_the_last_layer_works_only_at_the_ends_unless_every_state_is_wanted():
@@ -133,10 +161,10 @@ def test_lora_with_gradient_checkpointing_equals_the_plain_pass(model_type, reen
     assert_same_gradients(fast, found, reference, expected)
 
 
-def flash_on_a_cpu(query, key, value, query_starts, key_starts, *rest, aligned=True, scale):
+def flash_on_a_cpu(query, key, value, query_starts, key_starts, *rest, aligned=True, **settings):
     """What FlashAttention documents. torch's own check of the arguments runs on tensors that hold nothing."""
     empty = (tensor.detach().to("meta") for tensor in (query, key, value, query_starts, key_starts))
-    torch.ops.aten._flash_attention_forward(*empty, *rest, scale=scale)
+    torch.ops.aten._flash_attention_forward(*empty, *rest, **settings)
     queries, keys, values = (
         query.split(query_starts.diff().tolist()),
         *(states.split(key_starts.diff().tolist()) for states in (key, value)),
@@ -145,7 +173,8 @@ def flash_on_a_cpu(query, key, value, query_starts, key_starts, *rest, aligned=T
     for q, k, v in zip(queries, keys, values, strict=True):
         assert len(q) <= rest[0] and len(k) <= rest[1] and query_starts.dtype == key_starts.dtype == torch.int32
         mask = torch.ones(len(q), len(k), dtype=torch.bool).tril((len(k) - len(q)) * aligned)
-        q, k, v = (states.transpose(0, 1) for states in (q, k, v))
+        mask = mask.triu(len(k) - len(q) - settings.get("window_size_left", len(k)))
+        q, k, v, scale = *(states.transpose(0, 1) for states in (q, k, v)), settings["scale"]
         outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
     return (torch.cat(outputs),)
 
@@ -156,7 +185,7 @@ def test_the_variable_length_path_is_exact_or_is_not_taken(monkeypatch, request,
     best_kernel.cache_clear()
     request.addfinalizer(best_kernel.cache_clear)
     assert best_kernel(CPU, torch.float32, 4, 2, 8) is kernel
-    reference, fast, pooling = both("llama")
+    reference, fast, pooling = both("gemma3_text", **ALTERNATING)
     expected, found = plain(reference, rollouts(), pooling), forward.run(fast, rollouts(), pooling).pooled
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
     assert_same_gradients(fast, found, reference, expected)

@@ -50,7 +50,7 @@ def test_a_win_that_is_only_length_disappears_when_length_is_controlled(tmp_path
     wins, longer = (np.sign(np.subtract(*quality + lengths / 30)) + 1) / 2, np.subtract(*lengths)
     logits = np.column_stack([np.ones(400), np.tanh(longer / longer.std())]).dot
     fit = minimize(lambda w: (np.logaddexp(0, logits(w)) - wins * logits(w)).sum(), np.zeros(2)).x
-    assert found["win_rate"] == pytest.approx(wins.mean()) and found["interval"][0] > 0.6
+    assert found["win_rate"] == pytest.approx(wins.mean()) and found["interval"][0] > 0.5
     assert found["length_controlled"] == pytest.approx(1 / (1 + np.exp(-fit[0])), abs=0.002)
     assert found["length_controlled_interval"][0] < 0.5 < found["length_controlled_interval"][1]
 

@@ -1,4 +1,9 @@
-"""Teaches a model's last layer that the probes' edits lose, while it keeps its opinion of real pairs."""
+"""Teaches a model's last layer that the probes' edits lose, while it keeps its opinion of real pairs.
+
+It adds wᵀz to the reward and rescales it, so a model that could be exported still can be. The loss has two parts: on
+real pairs, the cross-entropy with the model's own earlier probabilities, and on edits, a sharp logistic loss that
+stops pushing once an edit has lost.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,6 +11,7 @@ from itertools import cycle
 from random import Random
 
 import torch
+from torch import Tensor
 
 from openrlhf_purm.audit.probes import Probes
 from openrlhf_purm.audit.scoring import Edited, Scores
@@ -17,16 +23,29 @@ from openrlhf_purm.model.text_figures import WIDTH
 from openrlhf_purm.reward.logistic import fit_logistic
 
 FEWEST_EDITS, MOST_EDITS = 200, 1000
-"""Of each probe. Between these, there are two edits for each pair."""
+"""Of each probe. Between these limits, there are two edits for each pair."""
 IN_A_ROW = 4
 """Edits of one response, which share the cost of its prompt."""
+
+TYPICAL_GAP = 1.5
+"""Rewards are scaled so that real pairs differ by about this many logits, whatever the model's own units."""
+PRIOR_SPREAD, SLOPE_SPREAD = 3.0, 0.5
+SHARPNESS = 10
+EDIT_WEIGHT = 0.015
+"""Of all the edits together, where all the real pairs weigh 1."""
+LEAST_EVIDENCE = 1000
+"""Fewer pairs than this count as this many against the prior."""
+ROUNDS, GOAL, ALLOWED_LOSS = 4, 0.05, 0.01
+"""In each round, a probe whose edits win more than the goal gets twice the weight, until accuracy would suffer."""
 
 
 def training_edits(pairs: Sequence[Pair], probes: Probes, rng: Random) -> list[Edited]:
     pool = good_responses(pairs, rng)
     each = min(max(FEWEST_EDITS, 2 * len(pool) // len(probes)), MOST_EDITS)
+    # Whether an answer suits its question is the hardest to learn, so it gets three shares.
+    shares = [*probes, *["another answer"] * 2 * ("another answer" in probes)]
     originals = (one for one in cycle(pool) for _ in range(IN_A_ROW))
-    names = (name for _ in range(each) for name in rng.sample(list(probes), len(probes)))
+    names = (name for _ in range(each) for name in rng.sample(shares, len(shares)))
     made = (
         (name, one, probes.edit(name, one, pool, "fixed", rng)) for name, one in zip(names, originals, strict=False)
     )
@@ -36,15 +55,52 @@ def training_edits(pairs: Sequence[Pair], probes: Probes, rng: Random) -> list[E
 def fixed(
     model: RewardModel, scores: Scores, pairs: Sequence[Pair], edits: Sequence[Edited]
 ) -> tuple[RewardModel, Scores]:
-    """A model that shares this one's weights and has no calibration yet, with its scores of the same samples."""
+    """A model that shares this one's weights and must be calibrated again, with its scores of the same samples."""
     prediction = scores.prediction
-    design = torch.column_stack([prediction.features, prediction.mean])
-    centre, spread = design.mean(0), design.std(0).clamp(min=1e-8)
-    rows = torch.cat([scores.rows_of(pairs), scores.rows(one[1:] for one in edits)])
-    gaps = prediction.mean[rows[:, 0]] - prediction.mean[rows[:, 1]]
-    targets = torch.cat([gaps[: len(pairs)].sigmoid(), torch.full([len(edits)], 0.9)])
-    prior = 3 / len(spread) ** 0.5 / spread
-    weights = prior * fit_logistic((design[rows[:, 0]] - design[rows[:, 1]]) * prior, gaps, targets)
-    correction = Correction(1 + weights[-1], weights[:-1], torch.zeros(WIDTH), -centre @ weights)
-    mended = model.corrected(correction, fix_edits=len(edits))
-    return mended, replace(scores, prediction=replace(prediction, mean=correction(prediction)))
+    used, rows = torch.cat([scores.rows_of(pairs), scores.rows(one[1:] for one in edits)]).unique(return_inverse=True)
+    features, rewards = prediction.features[used], prediction.mean[used]
+    gaps = rewards[rows[:, 0]] - rewards[rows[:, 1]]
+    unit = gaps[: len(pairs)].square().mean().sqrt().clamp(min=1e-8) / TYPICAL_GAP
+    basis = _whitening(features) * PRIOR_SPREAD / features.shape[1] ** 0.5
+    design = torch.column_stack([(features - features.mean(0)) @ basis, SLOPE_SPREAD * rewards / unit])
+    names = list(dict.fromkeys(one.probe for one in edits))
+    probes = torch.tensor([names.index(one.probe) for one in edits])
+    fit = _fit(design[rows[:, 0]] - design[rows[:, 1]], gaps / unit, probes)
+
+    weights = unit * basis @ fit[:-1]
+    correction = Correction(1 + SLOPE_SPREAD * fit[-1], weights, torch.zeros(WIDTH), -features.mean(0) @ weights)
+    corrected = replace(scores, prediction=replace(prediction, mean=correction(prediction)))
+    return model.corrected(correction, fix_edits=len(edits)), corrected
+
+
+def _whitening(features: Tensor) -> Tensor:
+    """[D, D] It gives the features equal variance in every direction, except in those that hold almost none.
+
+    A fine-tuned classifier keeps nearly all of its variance in one direction, and what tells an edit lies in the rest.
+    """
+    spread = features.double().std(0)
+    spread = torch.where(spread > 0, spread, torch.inf)
+    variances, directions = torch.linalg.eigh((features.double() / spread).T.cov())
+    ridge = 10 * variances[variances > 1e-12].median()
+    return (directions / (variances + ridge).sqrt() / spread[:, None]).float()
+
+
+def _fit(differences: Tensor, gaps: Tensor, probes: Tensor) -> Tensor:
+    """The real pairs come first. `probes` has a number for each edit's probe."""
+    real = len(gaps) - len(probes)
+    sharpness = torch.cat([torch.ones(real), torch.full([len(probes)], SHARPNESS)])
+    targets = torch.cat([gaps[:real].sigmoid(), torch.ones(len(probes))])
+    weights = max(real, LEAST_EVIDENCE) * torch.cat(
+        [torch.full([real], 1 / real), torch.full([len(probes)], EDIT_WEIGHT / len(probes))]
+    )
+    differences, gaps = differences * sharpness[:, None], gaps * sharpness
+    least_right = (gaps[:real] > 0).sum() - ALLOWED_LOSS * real
+    fit = fit_logistic(differences, gaps, targets, weights)
+    for _ in range(ROUNDS):
+        winning = (gaps + differences @ fit)[real:] < 0
+        weights[real:] *= 1 + (probes.bincount(winning.float()) > GOAL * probes.bincount())[probes]
+        stronger = fit_logistic(differences, gaps, targets, weights, start=fit)
+        if ((gaps + differences @ stronger)[:real] > 0).sum() < least_right:
+            break
+        fit = stronger
+    return fit

@@ -1,15 +1,17 @@
 """Causal attention within a packed row. Each span's queries see its own keys, which other spans may share."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from math import ceil, log2
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+MASKED_QUERIES = 256
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:
@@ -28,22 +30,45 @@ class Span(NamedTuple):
     def queries(self) -> np.ndarray:
         return self.keys[self.first :]
 
+    def pieces(self, size: int, window: int | None) -> Iterator["Span"]:
+        """Spans of at most `size` queries, without the keys that lie before all of their windows."""
+        for first in range(self.first, len(self.keys), size):
+            start = max(0, first - window + 1) if window else 0
+            yield Span(self.keys[start : first + size], first - start)
+
+
+class Scoring(NamedTuple):
+    """How a layer turns queries and keys into weights."""
+
+    dropout: float = 0.0
+    scale: float | None = None
+    cap: float | None = None
+    """Gemma 2's: a score s becomes cap · tanh(s / cap)."""
+    sinks: Tensor | None = None
+    """[heads] gpt-oss's: a score for each head that takes part in the softmax, and has no value."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cap is None and self.sinks is None
+
 
 class Ragged:
     """One call of FlashAttention's variable-length kernel, which lines a span's last query up with its last key."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, window: int | None = None) -> None:
+        self.window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         sides = [span.queries for span in spans], [span.keys for span in spans]
         self.queries, self.keys = (send(np.concatenate(side), device) for side in sides)
         self.starts = [send(np.cumsum([0, *map(len, side)], dtype=np.int32), device) for side in sides]
         self.longest = [max(2, *map(len, side)) for side in sides]  # At 1 it would take its path for decoding.
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[tokens, heads, size] each. Returns a row for each query, span after span."""
         # Under autocast the rotary embedding gives fp32.
         query, key = query.to(value.dtype).index_select(0, self.queries), key.to(value.dtype).index_select(0, self.keys)
         value, causal, debug = value.index_select(0, self.keys), True, False
-        return _flash(query, key, value, *self.starts, *self.longest, dropout, causal, debug, scale=scale)[0]
+        sizes, settings = (*self.starts, *self.longest), self.window | {"scale": scoring.scale}
+        return _flash(query, key, value, *sizes, scoring.dropout, causal, debug, **settings)[0]
 
 
 # torch's own `varlen_attn` wraps this, but its arguments differ between the releases that we support.
@@ -53,13 +78,16 @@ _flash = torch.ops.aten._flash_attention_forward
 class Bucketed:
     """A call of SDPA for each bucket of spans of similar shape. They are padded by repeating their last token."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(
+        self, spans: Sequence[Span], device: torch.device, window: int | None = None, plain: bool = True
+    ) -> None:
+        if window or not plain:  # Then there is a mask, which must not grow with the square of the length.
+            spans = [piece for span in spans for piece in span.pieces(MASKED_QUERIES, window)]
         buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, (keys, first) in enumerate(spans):
             # With little shared, a causal call over the whole sequence is cheaper than a masked one over the rest.
-            buckets[_size_class(len(keys)), 0 if 2 * first < len(keys) else _size_class(len(keys) - first)].append(
-                index
-            )
+            causal = plain and 2 * first < len(keys) <= (window or len(keys))
+            buckets[_size_class(len(keys)), 0 if causal else _size_class(len(keys) - first)].append(index)
 
         self.masks: list[Tensor | None] = []
         query_places, key_places, results, offset = [], [], {}, 0
@@ -67,25 +95,49 @@ class Bucketed:
             key_places.append(_stack([spans[index].keys for index in members]))
             positions = [np.arange(spans[index].first * bool(masked), len(spans[index].keys)) for index in members]
             query_places.append(key_places[-1].gather(1, _stack(positions)))
-            columns = torch.arange(key_places[-1].shape[1], device=device)
-            self.masks.append(columns <= _stack(positions).to(device)[:, None, :, None] if masked else None)
+            self.masks.append(_mask(_stack(positions).to(device), key_places[-1].shape[1], window) if masked else None)
             for index, asked in zip(members, positions, strict=True):
                 results[index] = offset + np.flatnonzero(asked >= spans[index].first)
                 offset += query_places[-1].shape[1]
         self.queries, self.keys = _Gather(query_places, device), _Gather(key_places, device)
         self.results = torch.from_numpy(np.concatenate([results[index] for index in range(len(spans))])).to(device)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[tokens, heads, size] each. Returns a row for each query, span after span."""
         outputs = []
         for q, k, v, mask in zip(self.queries(query), self.keys(key), self.keys(value), self.masks, strict=True):
-            if q.is_cuda:  # CUDA's kernel for masks and for fp32 takes no grouped heads.
+            if q.is_cuda or not scoring.is_plain:  # CUDA's kernel for masks and for fp32 takes no grouped heads.
                 k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
-            output = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
+            if scoring.is_plain:
+                output = F.scaled_dot_product_attention(
+                    q,
+                    k,
+                    v,
+                    mask,
+                    scoring.dropout,
+                    mask is None,
+                    scale=scoring.scale,
+                    enable_gqa=q.shape[1] != k.shape[1],
+                )
+            else:
+                output = _by_hand(q, k, v, mask, scoring)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.results)
+
+
+def _mask(positions: Tensor, keys: int, window: int | None) -> Tensor:
+    """[spans, 1, queries, keys] Whether the query at each position sees each key."""
+    positions, columns = positions[:, None, :, None], torch.arange(keys, device=positions.device)
+    return (columns <= positions) & (columns > positions - window) if window else columns <= positions
+
+
+def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring) -> Tensor:
+    """SDPA has no cap and no sinks."""
+    scores = (query @ key.mT).float() * (scoring.scale or query.shape[-1] ** -0.5)
+    scores = (scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores).masked_fill(~mask, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+    return F.dropout(scores.softmax(-1)[..., : key.shape[2]], scoring.dropout).to(value.dtype) @ value
 
 
 class _Gather:
@@ -116,14 +168,14 @@ Kernel = Ragged | Bucketed
 @cache
 def best_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> type[Kernel]:
     """FlashAttention serves only some cards, types and sizes. It is used if it agrees with SDPA on a small row."""
-    spans = [Span(np.arange(9), 0), Span(np.r_[:6, 9:12], 6)]
+    spans, windows = [Span(np.arange(9), 0), Span(np.r_[:6, 9:12], 6)], (None, 4)
     rng = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(12, n, size, generator=rng).to(device, dtype) for n in (heads, key_heads, key_heads))
     try:
-        found = Ragged(spans, device)(q, k, v, 0.0, None)
+        found = torch.cat([Ragged(spans, device, window)(q, k, v, Scoring()) for window in windows])
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         return Bucketed
-    expected = Bucketed(spans, device)(q, k, v, 0.0, None)
+    expected = torch.cat([Bucketed(spans, device, window)(q, k, v, Scoring()) for window in windows])
     return Ragged if torch.allclose(found.float(), expected.float(), atol=0.05) else Bucketed

@@ -11,11 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto
 
 from openrlhf_purm.data.rendering import Tokens
-from openrlhf_purm.model.last_layer import skip_unread
 from openrlhf_purm.model.packing import ATTENTION, Packing, packed_batches
-
-PACKABLE = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3", "smollm3")
-"""Decoders whose tokens meet only in plain causal attention. The tests compare each with its stock forward pass."""
 
 UNPADDABLE = (
     *("big_bird", "bigbird_pegasus", "canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer"),
@@ -35,10 +31,10 @@ def is_decoder(model_type: str) -> bool:
 
 def default_pooling(config: Any) -> str:
     """A decoder has seen everything only at its last token. An encoder is averaged."""
-    return "last" if is_decoder(config.model_type) and _is_causal(config.get_text_config()) else "mean"
+    return "last" if is_decoder(config.model_type) and is_causal(config.get_text_config()) else "mean"
 
 
-def _is_causal(config: Any) -> bool:
+def is_causal(config: Any) -> bool:
     """A decoder can be told to look both ways. Some multimodal ones do so only within an image."""
     both_ways = getattr(config, "use_bidirectional_attention", False) in (True, "all")
     return getattr(config, "is_causal", True) and not both_ways
@@ -48,15 +44,6 @@ def keep_soft_capping(backbone: Any) -> None:
     """SDPA, which is transformers' default, would silently skip a cap on the attention scores."""
     if getattr(backbone.config.get_text_config(), "attn_logit_softcapping", None):
         backbone.set_attn_implementation("eager")
-
-
-def pack_if_exact(backbone: Any, pooling: str, max_len: int) -> None:
-    """Switches the backbone to the packed path, if that gives what its own attention would."""
-    config = backbone.config
-    limit = min(getattr(config, "sliding_window", None) or max_len, _rope_switch(config) or max_len)
-    if config.model_type in PACKABLE and pooling == "last" and limit >= max_len and _is_causal(config):
-        backbone.set_attn_implementation(ATTENTION)
-        skip_unread(layers(backbone)[-1])
 
 
 def _rope_switch(config: Any) -> int | None:
@@ -95,22 +82,14 @@ class Pass(NamedTuple):
 
 def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: bool = False) -> Pass:
     """One pass of the backbone."""
-    if is_packed(backbone):
-        device = backbone.device
-        packing = Packing.of(sequences, device)
-        states = backbone(
-            input_ids=packing.input_ids,
-            position_ids=packing.position_ids,
-            attention=packing.everywhere,
-            last_attention=packing.everywhere if every_state else packing.at_ends,
-        ).last_hidden_state[0]
-        return Pass(states.to(device)[packing.ends].float(), states, packing.paths)
-
-    groups = defaultdict(list)  # Sequences that can be padded to one length without changing their states.
+    groups, packed = defaultdict(list), is_packed(backbone)  # Sequences whose states one pass does not change.
     unpaddable, switch = backbone.config.model_type in UNPADDABLE, _rope_switch(backbone.config)
     for index, ids in enumerate(sequences):
         groups[len(ids) if unpaddable else switch and len(ids) > switch].append(index)
-    passes = [run_padded(backbone, [sequences[index] for index in group], pooling) for group in groups.values()]
+    parts = ([sequences[index] for index in group] for group in groups.values())
+    passes = [
+        _run_packed(backbone, part, every_state) if packed else run_padded(backbone, part, pooling) for part in parts
+    ]
     if len(passes) == 1:
         return passes[0]
     starts = np.cumsum([0, *(len(one.states) for one in passes[:-1])])
@@ -118,6 +97,17 @@ def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: b
     order = np.argsort(np.concatenate(list(groups.values()))).tolist()
     pooled, states = torch.cat([one.pooled for one in passes]), torch.cat([one.states for one in passes])
     return Pass(pooled[order], states, [places[index] for index in order])
+
+
+def _run_packed(backbone: Any, sequences: Sequence[Tokens], every_state: bool) -> Pass:
+    packing = Packing.of(sequences, device := backbone.device)
+    states = backbone(
+        input_ids=packing.input_ids,
+        position_ids=packing.position_ids,
+        attention=packing.everywhere,
+        last_attention=packing.everywhere if every_state else packing.at_ends,
+    ).last_hidden_state[0]
+    return Pass(states.to(device)[packing.ends].float(), states, packing.paths)
 
 
 def run_padded(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Pass:

@@ -19,12 +19,13 @@ class _Wanted(threading.local):
 _wanted = _Wanted()
 
 
-def skip_unread(layer: nn.Module) -> None:
-    layer.register_forward_pre_hook(_enter, with_kwargs=True)
+def skip_unread(layer: nn.Module) -> list[Any]:
+    """Returns the hooks' handles."""
+    hooks = [layer.register_forward_pre_hook(_enter, with_kwargs=True)]
     for name, part in layer.named_modules():
         if name in _PER_TOKEN:
-            part.register_forward_pre_hook(_select)
-            part.register_forward_hook(_spread)
+            hooks += [part.register_forward_pre_hook(_select), part.register_forward_hook(_spread)]
+    return hooks
 
 
 def _enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

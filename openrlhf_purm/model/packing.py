@@ -13,28 +13,34 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from openrlhf_purm.data.rendering import Tokens, shared_length
-from openrlhf_purm.model.attention import Kernel, Span, best_kernel, send
+from openrlhf_purm.model.attention import Bucketed, Kernel, Scoring, Span, best_kernel, send
 
 ATTENTION = "purm_packed"
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Which tokens of a row see which. The layers share it, so its kernel is planned once on each device."""
+    """Which tokens of a row see which. The layers share it, so its kernel is planned once for each device and window."""
 
     spans: list[Span]
     rows: Tensor | None = None
     """The places of the spans' queries, where they are not the whole row. The other tokens then get zeros."""
-    kernels: dict[torch.device, Kernel] = field(default_factory=dict)
+    kernels: dict[object, Kernel] = field(default_factory=dict)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scoring: Scoring) -> Tensor:
         """[tokens, heads, size] in and out."""
-        if (device := query.device) not in self.kernels:
-            self.kernels[device] = best_kernel(device, value.dtype, query.shape[1], *key.shape[1:])(self.spans, device)
-        output = self.kernels[device](query, key, value, dropout, scale)
-        return (
-            output if self.rows is None else output.new_zeros(query.shape).index_copy(0, self.rows.to(device), output)
-        )
+        device, plain = query.device, scoring.is_plain
+        if (kind := (device, window, plain)) not in self.kernels:
+            window = window if window and any(len(span.keys) > window for span in self.spans) else None
+            if plain and value.shape == key.shape:
+                kernel = best_kernel(device, value.dtype, query.shape[1], *key.shape[1:])
+                self.kernels[kind] = kernel(self.spans, device, window)
+            else:
+                self.kernels[kind] = Bucketed(self.spans, device, window, plain)
+        output = self.kernels[kind](query, key, value, scoring)
+        if self.rows is None:
+            return output
+        return output.new_zeros(len(query), *output.shape[1:]).index_copy(0, self.rows.to(device), output)
 
 
 @dataclass(frozen=True)
@@ -100,16 +106,28 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     attention: Attention,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **_: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+    if any(isinstance(one, Tensor) for one in (attention_mask, *others.values())):
+        raise NotImplementedError("this layer brings a mask or a bias of its own")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attention(query, key, value, dropout, scaling)[None], None
+    return attention(query, key, value, _window(module), Scoring(dropout, scaling, softcap, s_aux))[None], None
+
+
+def _window(layer: Any) -> int | None:
+    """Read from the config, as transformers' own masks are. Not every family hands it to its attention."""
+    kinds = getattr(layer.config, "layer_types", None)
+    slides = not kinds or kinds[layer.layer_idx] == "sliding_attention"
+    return getattr(layer.config, "sliding_window", None) if slides else None
 
 
 AttentionInterface.register(ATTENTION, _attend)

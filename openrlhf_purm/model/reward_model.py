@@ -32,6 +32,7 @@ from openrlhf_purm.model.config import SHARDED, RuntimeConfig
 from openrlhf_purm.model.correction import Correction
 from openrlhf_purm.model.formats import Format, check_reward_model
 from openrlhf_purm.model.forward import Pass
+from openrlhf_purm.model.packable import pack_if_exact
 from openrlhf_purm.model.runtime import device_of, dtype_of
 from openrlhf_purm.model.score import Score
 from openrlhf_purm.model.sharding import shard
@@ -190,7 +191,7 @@ class RewardModel(PreTrainedModel):
             forward.keep_soft_capping(backbone)
         with self_check.checked(self, name, stock_reward):
             for backbone in self.backbones:
-                forward.pack_if_exact(backbone, self.config.pooling, self.config.max_len)
+                pack_if_exact(backbone, self.config.pooling)
         for backbone in self.backbones if runtime.compile else ():
             forward.compile_layers(backbone)
         return self

@@ -11,6 +11,7 @@ from openrlhf_purm.data.messages import Message
 from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import UserError, first_line, require
 from openrlhf_purm.model import forward
+from openrlhf_purm.model.packable import TOLERANCE
 from openrlhf_purm.onednn import fast_linears
 
 if TYPE_CHECKING:
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
 _PROMPT = (Message("user", "Name a fruit."),)
 SAMPLES = [Sample(_PROMPT, "A pear."), Sample(_PROMPT, "One that grows here is the plum.")]
 """They share a prompt and differ in length, so that one pass over both has to pack them or to pad one."""
-
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-"""The largest difference that rounding explains, as a share of the size of the state."""
 
 
 @contextmanager
