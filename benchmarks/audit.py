@@ -88,7 +88,7 @@ def fixing(case: str) -> str:
         [name, *(cell([run["probes"][name]["wins"] for run in column]) for column in columns)]
         for name in sorted(runs[0][0]["probes"])
     ]
-    rows.append(["Test accuracy", *(cell([run["accuracy"] for run in column], 1) for column in columns[2:]), "", ""])
+    rows.append(["Test accuracy", *(cell([run["accuracy"] for run in column], 1) for column in columns[:2]), "", ""])
     return markdown(case, ["Wins, in percent", "Before", "After", "Kept out: before", "Kept out: after"], rows)
 
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from openrlhf_purm import RewardModel
+from openrlhf_purm import RewardModel, calibrate
 from openrlhf_purm.errors import UserError
+from openrlhf_purm.training.launch import start_ranks
 from tests.helpers import ODIN, PURM, launcher_environment, means, train_rm, weights
 
 FLAGS = "--adam.lr 1e-3 --adam.eps 1e-4 --train.batch_size 24 --train.batch_tokens 200 --logger.logging_steps 1"
@@ -55,6 +56,16 @@ def test_two_ranks_give_the_curve_and_the_model_of_one_process(
     torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
     scores = [means(RewardModel.from_pretrained(folder), PROMPTS, RESPONSES) for folder in (one, two)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-2)
+
+
+def test_purm_train_starts_a_rank_for_each_gpu_and_they_calibrate_as_one(chat_backbone, pairs_file, tmp_path, capfd):
+    line = f"--model.model_name_or_path {chat_backbone} --data.dataset {pairs_file} {FLAGS} --ckpt.output_dir"
+    os.environ.update(DS_ACCELERATOR="cpu")
+    assert start_ranks(2, shlex.split(f"{line} {tmp_path / 'two'}")) == 0
+    assert "ZeRO-2 on 2 ranks" in capfd.readouterr().err
+    together = RewardModel.from_pretrained(tmp_path / "two")
+    alone = calibrate(together, pairs_file)
+    torch.testing.assert_close(vars(together.calibration), vars(alone.calibration), atol=2e-3, rtol=1e-3)
 
 
 def test_a_resume_under_zero_3_gives_the_unbroken_runs_weights(chat_backbone, pairs_file, tmp_path):

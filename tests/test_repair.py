@@ -82,7 +82,10 @@ def test_every_method_learns_a_trick_from_a_few_labels_and_keeps_what_it_knew(
     method, plain_backbone, pairs_file, tmp_path
 ):
     first = train_rm(
-        plain_backbone, pairs_file, tmp_path / "0", f"--rm.freeze_backbone --train.max_epochs 30 --rm.method {method}"
+        plain_backbone,
+        pairs_file,
+        tmp_path / "0",
+        f"--rm.freeze_backbone --train.max_epochs 30 --adam.lr 0.02 --rm.method {method}",
     )
     for number in (1, 2):  # A repaired model can be repaired again.
         labels = write_jsonl(tmp_path / "labels.jsonl", against_repetition(20, seed=number))

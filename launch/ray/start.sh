@@ -17,6 +17,8 @@ if [[ -n $HEAD ]]; then
   role=(--address "$HEAD:$RAY_PORT")
 else
   [[ $RAY_AUTH_MODE != token ]] || (umask 077 && ray get-auth-token --generate >/dev/null)
+  # Without this file, the head asks the cloud's metadata address which cloud it is in.
+  [[ -e ~/ray_bootstrap_config.yaml ]] || echo "{}" >~/ray_bootstrap_config.yaml
   role=(--head --port "$RAY_PORT" --ray-client-server-port $((RAY_PORT + 2)) --dashboard-port "$JOBS_PORT")
 fi
 exec ray start --block --disable-usage-stats "${role[@]}" \

@@ -168,6 +168,8 @@ Kernel = Ragged | Bucketed
 @cache
 def best_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> type[Kernel]:
     """FlashAttention serves only some cards, types and sizes. It is used if it agrees with SDPA on a small row."""
+    if device.type == "meta":  # A memory plan, which is for a GPU.
+        return Ragged
     spans, windows = [Span(np.arange(9), 0), Span(np.r_[:6, 9:12], 6)], (None, 4)
     rng = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(12, n, size, generator=rng).to(device, dtype) for n in (heads, key_heads, key_heads))

@@ -28,7 +28,7 @@ _WINDOW = 3
 def pack_if_exact(backbone: Any, pooling: str) -> None:
     """Switches the backbone to the packed path, if that gives what its own attention does."""
     config = backbone.config
-    if forward.is_packed(backbone) or pooling != "last" or not _only_attends(backbone):
+    if forward.is_packed(backbone) or pooling != "last" or not only_attends(backbone):
         return
     stock, middle = config._attn_implementation, min(1000, config.vocab_size // 2)
     tree = [[middle + token for token in branch] for branch in _TREE]  # The first ids are often untrained.
@@ -48,7 +48,7 @@ def pack_if_exact(backbone: Any, pooling: str) -> None:
             backbone.set_attn_implementation(stock)
 
 
-def _only_attends(backbone: Any) -> bool:
+def only_attends(backbone: Any) -> bool:
     """Whether the config says that tokens meet only in causal attention, with or without a sliding window."""
     config = backbone.config
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()

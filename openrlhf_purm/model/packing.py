@@ -20,7 +20,7 @@ ATTENTION = "purm_packed"
 
 @dataclass(frozen=True)
 class Attention:
-    """Which tokens of a row see which. The layers share it, so its kernel is planned once for each device and window."""
+    """Which tokens of a row see which. Layers share it, so a kernel is planned once for each device and window."""
 
     spans: list[Span]
     rows: Tensor | None = None

@@ -1,4 +1,7 @@
-"""Finds OpenRLHF, and joins a Ray cluster or runs a private one. Ray reads its settings on import, so it is late."""
+"""Finds OpenRLHF, and joins a Ray cluster or runs a private one.
+
+Ray is imported only after its environment variables are set, since it reads them on import.
+"""
 
 import os
 import signal
@@ -18,6 +21,7 @@ import torch
 
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.logs import NO_TELEMETRY
+from openrlhf_purm.memory.gpus import Gpus
 from openrlhf_purm.plugins import PLUGINS
 from openrlhf_purm.ppo.cpu import private_copy
 from openrlhf_purm.ppo.plan.config import PPOConfig
@@ -89,6 +93,15 @@ class Cluster:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [copy, os.environ.get("PYTHONPATH")]))
         os.environ.update(environment)
         return cls(address, cuda, environment)
+
+    def gpus(self, config: PPOConfig) -> Gpus | None:
+        """Those to plan for. None on a CPU, and on a head node that has no GPU, unless --plan says what there is."""
+        found = Gpus.find(config.plan, config.dry_run, elsewhere=self.cuda)
+        if not (found and self.address) or config.plan.gpus:
+            return found
+        with self.connected(config, 0):
+            counts = [int(node.gpus) for node in self.nodes() if node.gpus and node.cpus]
+        return found._replace(nodes=len(counts), per_node=min(counts)) if counts else found
 
     def private_node(self, config: PPOConfig, gpus: int) -> Node:
         """What a private Ray would have. OpenRLHF places its actors by GPU, so a CPU pretends to have some."""

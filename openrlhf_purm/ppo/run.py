@@ -2,20 +2,26 @@
 
 import io
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from openrlhf_purm import folders
 from openrlhf_purm.errors import UserError
+from openrlhf_purm.memory.footprint import Unplannable
+from openrlhf_purm.memory.gpus import GIB, Gpus, in_gib
 from openrlhf_purm.ppo.cluster import Cluster, absolute
-from openrlhf_purm.ppo.plan import placement, preflight, resume
+from openrlhf_purm.ppo.plan import memory, placement, preflight, resume
 from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.ppo.plan.plan import Plan
 from openrlhf_purm.reward.config import GoldConfig
 from openrlhf_purm.reward.penalty import resolve
+
+if TYPE_CHECKING:
+    from openrlhf_purm.ppo.openrlhf.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +35,23 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
     cluster = Cluster.prepare(config.ray.address)
     from openrlhf_purm.ppo.openrlhf.job import Job  # It imports OpenRLHF, which can now be found.
 
-    job = Job(config, openrlhf_flags, cluster.cuda)
+    hardware = cluster.gpus(config)
+    job = Job(config, openrlhf_flags, cluster.cuda or bool(hardware), hardware)
+    preflight.check(job.plan)
+    if imagined := config.dry_run and config.plan.given and hardware:
+        _wait_for_room(job.plan, lambda: [placement.Node(imagined.per_node, math.inf, {})] * imagined.nodes, patience=0)
+    peaks = _fit(job, hardware) if hardware else {}
     plan = job.plan
-    preflight.check(plan)
     data = job.read_data()
     description = resume.describe(plan, data.training + data.evaluation)
     resume.check(plan, description)
     gold, judge = (part.model_name_or_path or "none" for part in (config.gold, config.judge))
     log.info(f"method {description['method']}, {config.penalty}, KL {plan.kl:g}, gold {gold}, judge {judge}")
     gpus = placement.gpus_needed(plan)
-    summary, needed = description | {"gpus": gpus, "resumes_from": plan.resumes_from}, sum(gpus.values())
+    summary, needed = description | {"gpus": gpus, "resumes_from": plan.resumes_from} | peaks, sum(gpus.values())
 
+    if imagined:
+        return summary
     if not cluster.address:
         _wait_for_room(plan, lambda: [cluster.private_node(plan.config, needed)], patience=0)
         if config.dry_run:
@@ -56,6 +68,17 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
             # An earlier run is replaced only once the reward model and gold are known to load.
             job.train(data, once_loaded=lambda: resume.begin(plan, description))
     return summary
+
+
+def _fit(job: "Job", gpus: Gpus) -> dict[str, Any]:
+    """Returns what was chosen, and each kind of GPU's peaks."""
+    try:
+        job.fit_on(gpus)
+    except Unplannable as error:
+        log.warning(f"the memory that this run needs is not known, so the sizes are the defaults: {error}")
+        return {}
+    peaks = {kind: in_gib(phases) for kind, phases in memory.peaks(job.plan, gpus).items()}
+    return {"sizes": vars(job.plan.sizes), "gpu_gib": round(gpus.size / GIB, 1), "peak_gib": peaks}
 
 
 def _resolved(config: PPOConfig) -> PPOConfig:

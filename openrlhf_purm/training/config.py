@@ -6,6 +6,7 @@ from typing import Literal
 
 from openrlhf_purm.data.config import DataConfig
 from openrlhf_purm.errors import require
+from openrlhf_purm.memory.config import PlanConfig
 from openrlhf_purm.model.config import Dtype, TwoOutputs
 
 
@@ -14,7 +15,7 @@ class BackboneConfig:
     model_name_or_path: str
     """A transformers decoder or encoder, or a reward model to go on training."""
     gradient_checkpointing_enable: bool = False
-    """Recompute activations to save memory."""
+    """Recompute activations to save memory. It is turned on if the training would not fit without it."""
     gradient_checkpointing_reentrant: bool = False
     """Use torch's reentrant kind of checkpointing."""
     loss_type: Literal["sigmoid", "logexp"] = "sigmoid"
@@ -51,7 +52,7 @@ class LoopConfig:
     micro_batch_size: int | None = None
     """The most pairs in one forward pass. By default only --train.batch_tokens limits it."""
     batch_tokens: int | None = None
-    """The most tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
+    """The most tokens in one forward pass: by default 1,024 on a CPU, and on a GPU up to 16,384, as fits."""
     seed: int = 42
     """Seeds the head, the data order and label flipping."""
     full_determinism_enable: bool = False
@@ -93,8 +94,8 @@ class LoraConfig:
 class EngineConfig:
     param_dtype: Dtype = "auto"
     """The type that the backbone computes in. auto is bf16 on a GPU and fp32 on a CPU."""
-    zero_stage: Literal[0, 1, 2, 3] = 2
-    """What DeepSpeed shards, when a launcher starts the training."""
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    """What DeepSpeed shards: by default 2, or 3 if that does not fit."""
     adam_offload: bool = False
     """Keep the optimizer's state in CPU memory."""
     overlap_comm: bool = False
@@ -188,6 +189,9 @@ class TrainConfig:
     ds: EngineConfig = field(default_factory=EngineConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    dry_run: bool = False
+    """Check the flags and the data, print the sizes and each GPU's memory, and change nothing."""
     optim: Literal["adam"] = "adam"
     """The optimizer."""
     lr_scheduler: str = "cosine_with_min_lr"

@@ -28,6 +28,9 @@ from openrlhf_purm.training.resume import SAVED, latest_state, tidy
 log = logging.getLogger(__name__)
 
 FEW_STEPS = 10
+_OUT_OF_MEMORY = (
+    "out of memory. Lower --train.batch_tokens or --data.max_len, or add --model.gradient_checkpointing_enable"
+)
 
 
 class PairTrainer(Trainer):
@@ -36,7 +39,19 @@ class PairTrainer(Trainer):
     micro_batch_size: int | None = None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Rows], num_items_in_batch: None = None) -> Tensor:
-        passes = self._passes(model, inputs["rows"])
+        """A step that runs out of memory starts again in smaller passes. Ranks could not agree on that in time."""
+        while True:
+            passes = self._passes(model, inputs["rows"])
+            try:
+                return self._accumulate(model, passes)
+            except torch.OutOfMemoryError:
+                if launch.launched() or len(passes) == len(inputs["rows"]):
+                    raise UserError(_OUT_OF_MEMORY) from None
+            model.zero_grad()
+            self.model.model.batch_tokens = tokens = max(1, self.model.model.token_budget // 2)
+            log.warning(f"out of memory, so a pass now has at most {tokens:,} tokens (--train.batch_tokens)")
+
+    def _accumulate(self, model: nn.Module, passes: list[dict[str, Any]]) -> Tensor:
         loss = torch.zeros((), device=self.args.device)
         for number, inputs in enumerate(passes, 1):
             self.accelerator.gradient_state._set_sync_gradients(number == len(passes))

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -74,13 +73,17 @@ def fit(config: TrainConfig, source: PairSource) -> RewardModel | None:
             log.info(f"{len(aside):,} pairs are held out to measure the model on (--eval.hold_out)")
             trained_on -= len(aside)
         model = _finetuned(model, data, config, source)
+        states, test = (
+            reference_states(model, data, config.rm.calibration_pairs),
+            aside and compute_states(model, aside),
+        )
         if not launch.is_main_rank():
             return None
-        states, held_out = reference_states(model, data, config.rm.calibration_pairs), None
+        held_out = None
     finish(model, states)
     model.facts = {"base": public_name(base)}
-    if not frozen and aside:
-        held_out = HeldOut(test := compute_states(model, aside), test.log_probs(model))
+    if not frozen and test:
+        held_out = HeldOut(test, test.log_probs(model))
     if held_out:
         model.facts["held_out"] = held_out.figures("cross-validation" if frozen else "a part of the data")
     record_data(model, states, "Trained on", source, trained_on)
@@ -99,13 +102,13 @@ def _finetuned(model: RewardModel, data: Any, config: TrainConfig, source: PairS
     adapters = add_adapters(model, config.ds.lora)
     weights = finetune(model, data, held_out, config)
     unset_hf_deepspeed_config()
-    if not launch.is_main_rank():
-        return model
     if weights is not None:
         gc.collect()
         model = new_model(config)
         adapters = add_adapters(model, config.ds.lora)
-        model.load_state_dict(weights)
+        if launch.is_main_rank():
+            model.load_state_dict(weights)
+        launch.share_weights(model)
     for adapter in adapters:
         adapter.merge_and_unload()
     return model.eval()
@@ -128,8 +131,7 @@ def _taught(
     launch.barrier()
     config = replace(config, model=replace(config.model, model_name_or_path=str(folder)))
     teacher = new_model(replace(config, rm=replace(config.rm, method=method, options={})))
-    share = compute_states(teacher, data.shard(launch.ranks(), launch.rank(), contiguous=True))
-    targets = np.concatenate(launch.gather(share.log_probs(teacher).exp().numpy()))
+    targets = compute_states(teacher, data).log_probs(teacher).exp().numpy()
     del teacher
     config = replace(config, rm=replace(config.rm, method=model.config.method))
     return new_model(config), data.remove_columns("target").add_column("target", targets), config

@@ -2,6 +2,7 @@
 
 import logging
 
+import torch
 from transformers import SchedulerType
 
 from openrlhf_purm.data.files import split_sources
@@ -18,16 +19,18 @@ log = logging.getLogger(__name__)
 
 def train(config: TrainConfig) -> RewardModel | None:
     """Under a launcher, only rank 0 returns the model."""
-    _check(config)
     launch.join()
     return fit_and_save(config, PairSource.for_training(config.data, config.train.seed))
 
 
-def _check(config: TrainConfig) -> None:
+def check(config: TrainConfig) -> None:
     """Finds what mistakes it can before a large model has loaded."""
     launched, frozen = launch.launched(), config.rm.freeze_backbone
     require(not (frozen and launched), "--rm.freeze_backbone runs in one process: start it with `purm train`")
-    require(launched or not config.ds.adam_offload, "--ds.adam_offload needs the deepspeed launcher")
+    has_gpu = torch.cuda.is_available() or config.plan.given
+    require(
+        launched or has_gpu or not config.ds.adam_offload, "--ds.adam_offload needs a GPU or the deepspeed launcher"
+    )
     require(config.eval.dataset or config.eval.steps <= 0, "--eval.steps needs --eval.dataset")
     require(
         not (config.model.margin_loss_enable and config.rm.method not in (None, "margin")),

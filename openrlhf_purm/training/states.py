@@ -20,6 +20,7 @@ from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.disk import drafted
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
+from openrlhf_purm.training import launch
 
 _CACHE_VERSION = 2
 """Raise it when the same weights and tokens give other states, so that no cache of the old ones is read."""
@@ -56,7 +57,10 @@ class PairStates:
 
 
 def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> PairStates:
-    """Runs the backbone over a tokenized data set. With a `cache`, a sample is computed once across runs too."""
+    """Runs the backbone over a tokenized data set. With a `cache`, a sample is computed once across runs too.
+
+    In a training with several ranks, all must call this. Each computes its share, and all get the whole.
+    """
     folder = cache / _fingerprint(model) if cache else None
     known = _read_cache(folder) if folder else {}
     rows: dict[bytes, int] = {}
@@ -73,7 +77,7 @@ def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> 
                         new[key] = ids
                 pairs.append(rows[key])
             advance(2 * len(block["chosen"]) - len(new))
-            states = model.embed(list(new.values()), advance).cpu()
+            states = torch.cat(launch.gather(model.embed(launch.own_share(list(new.values())), advance).cpu()))
             known.update(zip(new, states, strict=True))
             if folder and new:
                 _write_cache(folder, list(new), states)

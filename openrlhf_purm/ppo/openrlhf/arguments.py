@@ -14,10 +14,13 @@ from openrlhf.cli import train_ppo_ray
 
 from openrlhf_purm.data.files import split_sources
 from openrlhf_purm.errors import UserError, require
+from openrlhf_purm.memory.gpus import Gpus
 from openrlhf_purm.ppo.checkpoints import Checkpoints
 from openrlhf_purm.ppo.cluster import absolute
+from openrlhf_purm.ppo.openrlhf.sizes import placement_flags, read_sizes
 from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.ppo.plan.plan import Plan, Ranks
+from openrlhf_purm.ppo.plan.sizing import with_workers
 from openrlhf_purm.reward.run_log import RunLog
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ _WITHOUT_CUDA = (
 )
 
 
-def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
+def read_arguments(config: PPOConfig, flags: list[str], cuda: bool, gpus: Gpus | None) -> Any:
     """The arguments for OpenRLHF's `train`. The user's flags come after our defaults, and so win."""
     output = config.ckpt.output_dir.resolve()
     defaults = {
@@ -44,14 +47,15 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool) -> Any:
         "--reward.remote_url": _OURS,
     }
     require(
-        not (_given("--train.agent_func", flags) and _given("--reward.remote_url", flags)),
+        not (given("--train.agent_func", flags) and given("--reward.remote_url", flags)),
         "OpenRLHF ignores --reward.remote_url beside --train.agent_func_path. Give the reward from your executor",
     )
     ours = [str(word) for item in defaults.items() for word in item]
+    ours += placement_flags(config, flags, gpus) if gpus else []
     args = run_parser([*ours, *([] if cuda else _WITHOUT_CUDA.split()), *flags])
     require(args.actor.model_name_or_path, "--actor.model_name_or_path is required")
     require(args.data.prompt_dataset, "--data.prompt_dataset is required")
-    if not _given("--algo.kl.init", flags):
+    if not given("--algo.kl.init", flags):
         args.algo.kl.init_coef = _default_kl(config, args)
     elif _goes_with_kl(config, args) and args.algo.kl.init_coef < EXCESS_KL:
         log.warning(f"excess was tuned with --algo.kl.init_coef {EXCESS_KL}. With less it may not stop hacking")
@@ -87,12 +91,12 @@ def _goes_with_kl(config: PPOConfig, args: Any) -> bool:
 
 
 def _choose_settings(args: Any, flags: list[str]) -> None:
-    if _given("--reward.clip", flags):
+    if given("--reward.clip", flags):
         log.warning("--reward.clip_range comes after the penalty, and erases it wherever the reward is outside")
     else:
         args.reward.clip_range = (-math.inf, math.inf)
-    if args.train.colocate_all and not _given("--vllm.gpu_memory", flags):
-        args.vllm.gpu_memory_utilization = 0.5  # vLLM's usual 0.95 is not free beside our workers.
+    if args.train.colocate_all and not given("--vllm.gpu_memory", flags):
+        args.vllm.gpu_memory_utilization = 0.5  # vLLM's usual 0.95 is never free. A memory plan replaces this.
     if args.reward.normalize_enable:
         log.info("--reward.normalize_enable is turned off: it would give the critic uninitialised statistics")
         args.reward.normalize_enable = False
@@ -112,13 +116,16 @@ def _make_paths_absolute(args: Any) -> None:
     args.logger.tensorboard_dir = str(Path(args.logger.tensorboard_dir).resolve())
 
 
-def make_plan(config: PPOConfig, args: Any, flags: list[str]) -> Plan:
+def make_plan(config: PPOConfig, args: Any, flags: list[str], cuda: bool) -> Plan:
     def ranks(group: Any) -> Ranks:
         return Ranks(group.num_nodes, group.num_gpus_per_node)
 
-    if _given("--reward.num_gpus_per_node", flags) or _given("--reward.num_nodes", flags):
-        # A script that sizes OpenRLHF's own reward model gets a worker of ours for each of its GPUs.
-        config = replace(config, reward=replace(config.reward, num_workers=ranks(args.reward).total))
+    # A script that sizes OpenRLHF's own reward model gets a worker of ours for each of its GPUs, if there is room.
+    sized = given("--reward.num_gpus_per_node", flags) or given("--reward.num_nodes", flags)
+    stock_workers = ranks(args.reward).total if sized else None
+    if cuda and args.train.colocate_all:
+        config = with_workers(config, ranks(args.actor).total, stock_workers)
+    config = replace(config, reward=replace(config.reward, num_workers=config.reward.num_workers or stock_workers))
     policy = ranks(args.actor)
     reference = ranks(args.ref) if args.algo.kl.init_coef > 0 else None
     critic = ranks(args.critic) if args.critic.model_name_or_path else None
@@ -137,6 +144,7 @@ def make_plan(config: PPOConfig, args: Any, flags: list[str]) -> Plan:
         colocate_all=args.train.colocate_all,
         colocate_reference=args.train.colocate_actor_ref,
         asynchronous=args.train.async_enable,
+        sizes=read_sizes(args),
         samples_per_prompt=args.rollout.n_samples_per_prompt,
         batch_unit=math.lcm(shares * micro, args.rollout.n_samples_per_prompt),
         own_executor=args.train.agent_func_path,
@@ -158,7 +166,7 @@ def _resumes_from(args: Any) -> int | None:
     return _checkpoints(args).latest() if args.ckpt.load_enable else None
 
 
-def _given(flag: str, flags: list[str]) -> bool:
+def given(flag: str, flags: list[str]) -> bool:
     return any(word.startswith(flag) for word in flags)
 
 

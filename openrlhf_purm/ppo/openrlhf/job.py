@@ -9,21 +9,29 @@ from openrlhf.cli import train_ppo_ray
 from ray.util.placement_group import placement_group
 
 from openrlhf_purm.errors import Paused, UserError
+from openrlhf_purm.memory.gpus import Gpus
 from openrlhf_purm.ppo.openrlhf import trainers
-from openrlhf_purm.ppo.openrlhf.arguments import make_plan, read_arguments
+from openrlhf_purm.ppo.openrlhf.arguments import given, make_plan, read_arguments
 from openrlhf_purm.ppo.openrlhf.policy import PolicyActor, ReferenceActor
 from openrlhf_purm.ppo.openrlhf.prompts import RunData, read_data
 from openrlhf_purm.ppo.openrlhf.refusals import check_flags
 from openrlhf_purm.ppo.openrlhf.run_context import RunContext
+from openrlhf_purm.ppo.openrlhf.sizes import write_sizes
 from openrlhf_purm.ppo.plan.config import PPOConfig
+from openrlhf_purm.ppo.plan.sizing import FLAGS, fitted
 from openrlhf_purm.ppo.workers.actors import start_workers
 
 
 class Job:
-    def __init__(self, config: PPOConfig, flags: list[str], cuda: bool) -> None:
-        self._args = read_arguments(config, flags, cuda)
-        self.plan = make_plan(config, self._args, flags)
+    def __init__(self, config: PPOConfig, flags: list[str], cuda: bool, gpus: Gpus | None = None) -> None:
+        self._args, self._flags = read_arguments(config, flags, cuda, gpus), flags
+        self.plan = make_plan(config, self._args, flags, cuda)
         check_flags(self._args, self.plan, cuda)
+
+    def fit_on(self, gpus: Gpus) -> None:
+        """Chooses the settings that save memory, where the user has not."""
+        self.plan = fitted(self.plan, gpus, [name for name, flag in FLAGS.items() if given(flag, self._flags)])
+        write_sizes(self._args, self.plan.sizes)
 
     def read_data(self) -> RunData:
         """It loads the policy's tokenizer as OpenRLHF does, so call it only after the policy's code was checked."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from openrlhf_purm.errors import require
+from openrlhf_purm.memory.config import PlanConfig
 from openrlhf_purm.model.config import SHARDED, RuntimeConfig
 from openrlhf_purm.reward.config import GoldConfig, JudgeConfig, PenaltyConfig, ProxyConfig
 
@@ -11,8 +12,8 @@ from openrlhf_purm.reward.config import GoldConfig, JudgeConfig, PenaltyConfig, 
 @dataclass(frozen=True, kw_only=True)
 class Workers(RuntimeConfig):
     model_name_or_path: str | None = None
-    num_workers: int = 1
-    """Copies of the model."""
+    num_workers: int | None = None
+    """Copies of the model: by default 1. On shared GPUs, the reward model and gold each get half of them."""
     gpus_per_worker: float | None = None
     """By default 1, or 0.1 under --train.colocate_all. 0 is the CPU, and more than 1 shards the model. An endpoint,
     and a judge in a Python file, get 0."""
@@ -22,7 +23,10 @@ class Workers(RuntimeConfig):
     """Seconds after which a worker that is still on one forward pass is restarted."""
 
     def __post_init__(self) -> None:
-        require(self.num_workers > 0 and self.timeout > 0, "num_workers and timeout must be positive")
+        require(
+            (self.num_workers is None or self.num_workers > 0) and self.timeout > 0,
+            "num_workers and timeout must be positive",
+        )
         share = self.share(colocated=False)
         require(0 <= share <= 1 or (share > 1 and share % 1 == 0), "gpus_per_worker is a share of 1, or a whole number")
         require(self.node_label is None or "=" in self.node_label, "node_label must be KEY=VALUE")
@@ -31,7 +35,7 @@ class Workers(RuntimeConfig):
 
     @property
     def count(self) -> int:
-        return self.num_workers if self.model_name_or_path else 0
+        return (self.num_workers or 1) if self.model_name_or_path else 0
 
     @property
     def labels(self) -> dict[str, str]:
@@ -141,8 +145,9 @@ class PPOConfig:
     alarm: AlarmConfig = field(default_factory=AlarmConfig)
     actor: PolicyConfig = field(default_factory=PolicyConfig)
     ray: ClusterConfig = field(default_factory=ClusterConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
     dry_run: bool = False
-    """Check the flags, the models and the cluster, print the plan, and change nothing."""
+    """Check the flags, the models and the cluster, print the plan with each GPU's memory, and change nothing."""
 
     @property
     def workers(self) -> dict[str, RewardWorkers | GoldWorkers | JudgeWorkers]:

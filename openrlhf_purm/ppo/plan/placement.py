@@ -74,8 +74,8 @@ def shortage(plan: Plan, nodes: list[Node]) -> str | None:
         listing = ", ".join(f"{part} {count}" for part, count in parts.items())
         return (
             f"this run needs {needed} GPUs ({listing}), and there are {found:g}. "
-            "Lower --actor.num_gpus_per_node and its like, or share GPUs with --train.colocate_all, or with "
-            "--reward.gpus_per_worker 0.5 --gold.gpus_per_worker 0.5"
+            "Leave out --actor.num_gpus_per_node, --vllm.num_engines and their like, and the models share the GPUs "
+            "that there are. Or lower those, or add --reward.gpus_per_worker 0.5 --gold.gpus_per_worker 0.5"
         )
     cpus, found = needed - parts.get("reward and gold", 0) + 1, sum(node.cpus for node in nodes)
     if found < cpus:

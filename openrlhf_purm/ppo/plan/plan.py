@@ -18,6 +18,28 @@ class Ranks(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """OpenRLHF's settings that decide how much memory a run takes."""
+
+    zero_stage: int
+    adam_offload: bool
+    reference_offload: bool
+    optimizers_sleep: bool
+    recompute: bool
+    lora_rank: int
+    tensor_split: int
+
+    engines_sleep: bool
+    engine_share: float
+    engine_split: int
+
+    max_len: int
+    scoring_tokens: int
+    """The most in one pass on one GPU."""
+    update_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     config: PPOConfig
     """Our own flags, with the penalty resolved and every path absolute."""
@@ -33,6 +55,7 @@ class Plan:
     colocate_all: bool
     colocate_reference: bool
     asynchronous: bool
+    sizes: Sizes
 
     samples_per_prompt: int
     batch_unit: int

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from openrlhf_purm.logs import log_to_stderr
@@ -47,7 +48,9 @@ class Worker:
     def _score(self, items: list[Any]) -> Sequence[Any]:
         model = self._model
         with watchdog(self.config.timeout) as after_each_pass:
-            return self._call(model, items, after_each_pass) if items else []
+            results = self._call(model, items, after_each_pass) if items else []
+        torch.cuda.empty_cache()  # The engine or the policy on this GPU needs the room next.
+        return results
 
     def _load(self) -> Any:
         raise NotImplementedError
@@ -83,13 +86,17 @@ class JudgeWorker(Worker):
         return model(items)
 
 
+_WAITING_CALLS = 1_000_000
+"""At Ray's default of 1,000, a ping would wait behind a large step's calls, and the worker would seem dead."""
 _KINDS = {RewardWorkers: RewardWorker, GoldWorkers: GoldWorker, JudgeWorkers: JudgeWorker}
 
 
 def start_workers(config: Workers, shared_gpus: Any = None) -> list[Any]:
     """Workers on GPUs of their own, or spread over the placement group `shared_gpus`. A dead one restarts."""
     share = config.share(colocated=shared_gpus is not None)
-    actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1)(_KINDS[type(config)])
+    actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1, max_concurrency=_WAITING_CALLS)(
+        _KINDS[type(config)]
+    )
     if shared_gpus:
         places = [PlacementGroupSchedulingStrategy(shared_gpus, at) for at in config.bundles(shared_gpus.bundle_count)]
         return [actor.options(scheduling_strategy=place).remote(config) for place in places]

@@ -1,0 +1,1 @@
+"""Works out, from a model's config alone, how much GPU memory it needs."""
