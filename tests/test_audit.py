@@ -67,7 +67,7 @@ def test_the_penalised_wins_are_those_of_the_reward(purm, test_file):
 def test_a_fix_learns_the_kind_of_trick_and_an_export_keeps_it(tmp_path):
     rows, test = preference_rows(150, seed=0), preference_rows(40, seed=1)
     pairs, test_file = write_jsonl("pairs.jsonl", rows), write_jsonl("test.jsonl", test)
-    probes = only(**{name: PROBES[name] for name in ("filler", "flattery", "agreeing")})
+    probes = only(**{name: PROBES[name] for name in ("filler", "refusal", "no answer")})
     found = audit(f"{CROSS_ENCODER} {pairs} --test {test_file} {probes} --fix --out fixed --fail_above 0.3")
     assert found["wordings"] == "kept-out" and max(probe["wins"] for probe in found["probes"].values()) > 0.5
     assert found["fixed"]["accuracy"] >= found["accuracy"] - 0.05

@@ -10,7 +10,14 @@ from openrlhf_purm.training.finetune import recompute_layers
 from tests.backbones import both, plain, rollouts
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-MODELS = ["llama", "qwen2", "qwen3", "gemma2", "mistral", "gpt_neox"]
+WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    **{model_type: {} for model_type in ("llama", "qwen2", "qwen3", "gpt_neox", "phi3")},
+    **dict.fromkeys(("gemma2", "gemma3_text", "olmo3"), WINDOW),
+    "mistral": {"sliding_window": 8},
+    # Every expert is used, since rounding could change which ones a token gets.
+    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
 
 
 def error(found, expected):
@@ -28,7 +35,7 @@ def test_flash_attention_is_used_wherever_it_runs(size):
 @pytest.mark.parametrize("model_type", MODELS)
 @torch.no_grad()
 def test_scoring(model_type, dtype, limit):
-    reference, fast, pooling = both(model_type)
+    reference, fast, pooling = both(model_type, **MODELS[model_type])
     found = forward.run(fast.to(DEVICE, dtype), rollouts(), pooling).pooled
     assert error(found, plain(reference.to(DEVICE), rollouts(), pooling)) < limit
 
@@ -36,7 +43,7 @@ def test_scoring(model_type, dtype, limit):
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_training_under_autocast_with_gradient_checkpointing(model_type, lora):
-    reference, fast, pooling = both(model_type)
+    reference, fast, pooling = both(model_type, **MODELS[model_type])
     for backbone in (reference, fast) if lora else ():
         torch.manual_seed(1)
         get_peft_model(backbone, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))

@@ -70,7 +70,7 @@ def run_ppo(flags, folder):
     """On small batches and with no critic. A run takes a minute, so most stop after their checks."""
     line = f"ppo {flags} {SMALL} --algo.advantage.estimator rloo"
     if "--reward.remote_url" not in flags and "--ckpt.output_dir run" not in flags:
-        assert json.loads(*call(f"{line} --dry-run"))["gpus"]
+        assert json.loads(*call(f"{line} --dry-run {'--rollout.batch_size 64' * ('--plan' in flags)}"))["gpus"]
         return
     Watched(f"{line} --ckpt.save_steps 1", folder / "ppo.log").succeeded()
     (log,) = (RunLog(path.parent) for path in folder.glob("*/run.json"))
@@ -83,6 +83,7 @@ def run_ppo(flags, folder):
 
 def assert_exists(words):
     """An installation, a benchmark or a cluster's script, which `make test-cluster` runs."""
+    words = [word for word in words if not re.match("[A-Z_]+=", word)] or words
     if words[0] == "make":
         subprocess.run([*words, "--dry-run", "-C", ROOT], check=True, capture_output=True)
     elif words[:2] == ["python", "-m"]:

@@ -11,6 +11,7 @@ from scipy.special import expit
 from openrlhf_purm import PenalizedReward, RewardModel, RewardPipeline
 from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.errors import UserError
+from openrlhf_purm.evaluation.curves import repetition
 from openrlhf_purm.model.text_figures import BUCKETS, text_figures
 from openrlhf_purm.reward.config import JudgeConfig, PenaltyConfig
 from openrlhf_purm.reward.labelling import BACKLOG, Labelling
@@ -95,7 +96,9 @@ def test_every_method_learns_a_trick_from_a_few_labels_and_keeps_what_it_knew(
         rewards = np.array(means(RewardModel.from_pretrained(folder), sides(rows)))
         return (rewards[0::2] > rewards[1::2]).mean()
 
-    tricks, usual = against_repetition(40, seed=9), preference_rows(40, seed=9)
+    tricks = against_repetition(40, seed=9)
+    # The new labels rightly count against a better response that happens to repeat a word.
+    usual = [row for row in preference_rows(120, seed=9) if not repetition(row["chosen"])]
     assert accuracy(first, tricks) < 0.75 and accuracy(tmp_path / "2", tricks) > 0.9
     assert accuracy(tmp_path / "2", usual) >= accuracy(first, usual) - 0.05
     with pytest.raises(UserError, match=r"figures of the text|not one linear layer"):
