@@ -3,13 +3,17 @@ BIN := .venv/bin
 # The releases that the tests and the published figures use.
 PINS := torch==2.13.0 transformers==5.15.0
 
-.PHONY: demo test test-families test-cluster test-vllm gpu lint
+.PHONY: demo test test-quick test-families test-cluster test-vllm gpu lint
 
 demo: .venv/installed
 	$(BIN)/purm demo --out runs/demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The fast tests. They start no Ray, DeepSpeed or server.
+test-quick: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not every_family"
 
 # Every model family that transformers has a sequence classifier for, against transformers' own scores.
 test-families: .venv/installed-dev
@@ -28,6 +32,7 @@ test-vllm: .venv/vllm/installed
 # For a bare GPU image with no network: it needs torch, transformers, peft and pytest, and uses random weights.
 gpu:
 	$(PYTHON) -m pytest --noconftest tests/test_device.py
+	$(PYTHON) -m benchmarks.memory
 	$(PYTHON) -m benchmarks.speed --model 1b --size 16
 	$(PYTHON) -m benchmarks.speed --model 8b --parts serve file --size 16 --budgets 8192
 	$(PYTHON) -m benchmarks.speed --model 8b --parts lora --size 4 --micro-batches 4

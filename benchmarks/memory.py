@@ -22,7 +22,14 @@ from openrlhf_purm.memory.gpus import GIB
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.memory import peaks
 
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
 SHAPES = {
     "SmolLM2-135M": ("llama", (576, 1536, 30, 9, 3, 49152), ""),
     "Pythia-160M": ("gpt_neox", (768, 3072, 12, 12, 12, 50304), "--model.gradient_checkpointing_enable"),
@@ -60,7 +67,10 @@ def measure(name: str, folder: Path) -> list[list[object]]:
     (family, sizes, flags), rng, pairs = SHAPES[name], random.Random(0), 2 * TOKENS // 256
     write_model(folder, family, sizes)
     columns = {"prompt": 100, "chosen": 75, "rejected": 75}
-    texts = ({key: " ".join(map(str, rng.choices(range(1, 1000), k=n))) for key, n in columns.items()} for _ in range(2 * pairs))
+    texts = (
+        {key: " ".join(map(str, rng.choices(range(1, 1000), k=n))) for key, n in columns.items()}
+        for _ in range(2 * pairs)
+    )
     (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in texts))
     common = f"--model.model_name_or_path {folder}/model --data.dataset {folder}/pairs.jsonl --data.max_len 256"
     common += " --plan.gpus 1" if CUDA else " --ds.param_dtype fp32"
@@ -70,10 +80,21 @@ def measure(name: str, folder: Path) -> list[list[object]]:
         line = f"{common} {own} --ckpt.output_dir {folder / phase}"
         planned = peaks(parse(TrainConfig, "train", shlex.split(line), "train"), ranks=0)[phase] / GIB
         measured = peak_of(f"train {line}") / GIB
-        rows.append([name, f"{phase.capitalize()} {own * (phase == 'training')}", f"{planned:.2f}", f"{measured:.2f}", f"{planned / measured - 1:+.0%}"])
+        rows.append(
+            [
+                name,
+                f"{phase.capitalize()} {own * (phase == 'training')}",
+                f"{planned:.2f}",
+                f"{measured:.2f}",
+                f"{planned / measured - 1:+.0%}",
+            ]
+        )
     return rows
 
 
 for shape in SHAPES:
     with TemporaryDirectory() as scratch:
-        print(markdown(shape, ["Shape", "Work", "Planned GiB", "Measured GiB", "Error"], measure(shape, Path(scratch))), flush=True)
+        print(
+            markdown(shape, ["Shape", "Work", "Planned GiB", "Measured GiB", "Error"], measure(shape, Path(scratch))),
+            flush=True,
+        )

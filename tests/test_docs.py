@@ -111,7 +111,9 @@ def test_the_change_to_an_openrlhf_script(folder):
     done = subprocess.run(["bash", "-c", f"{script} --dry-run"], env=os.environ | path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     plan = json.loads(done.stdout)
-    assert (plan["penalty"]["shaping"], plan["kl"]) == ("excess", 0.04) and plan["gold_model"]
+    assert (plan["penalty"]["uncertainty"], plan["penalty"]["weight"], plan["kl"]) == ("posterior", 1, 0.1) and plan[
+        "gold_model"
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

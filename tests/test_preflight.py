@@ -14,6 +14,7 @@ from openrlhf_purm.ppo.checkpoints import Best
 from openrlhf_purm.ppo.cluster import Cluster, check_version
 from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.ppo.plan.placement import Node, shortage
+from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import call, write_jsonl
 
 GOLD_BESIDE = "--gold.model_name_or_path G --gold.node_label a=b"
@@ -43,17 +44,19 @@ def prompts(read, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "kl"),
     [
-        ("", 0.04),
+        ("", 0.1),
         ("--algo.kl.init_coef 0.02", 0.02),
         ("--penalty.weight 0", 0.01),
-        ("--penalty.uncertainty posterior", 0.01),
+        ("--penalty.uncertainty excess", 0.04),
+        ("--penalty.trusted 1", 0.04),
+        ("--penalty.uncertainty drift", 0.01),
         ("--reward.model_weight 0", 0.01),
         ("--penalty.raw_units", 0.01),
         ("--algo.kl.use_loss", 0.01),
         ("--preset purm-paper", 0.01),
     ],
 )
-def test_excess_brings_its_kl_term_and_all_else_keeps_openrlhfs(base, tmp_path, flags, kl):
+def test_a_tuned_penalty_brings_its_kl_term_and_all_else_keeps_openrlhfs(base, tmp_path, flags, kl):
     (plan,) = call(f"{base.removesuffix('--algo.kl.init_coef 0')} --ckpt.output_dir {tmp_path} {flags} --dry-run")
     assert json.loads(plan)["kl"] == kl
 
@@ -106,6 +109,14 @@ def test_a_dry_run_gives_the_plan_and_changes_nothing(base, bt, tmp_path):
     (plan,) = map(json.loads, call(f"{base} --ckpt.output_dir {tmp_path / 'out'} {flags} --dry-run"))
     assert plan["gpus"] == {"policy": 1, "critic": 1, "engines": 1, "reward and gold": 5}
     assert not (tmp_path / "out").exists()
+
+
+def test_a_resumed_run_keeps_the_excess_that_it_began_with(base, tmp_path):
+    line = f"{base} --ckpt.output_dir {tmp_path} --dry-run"
+    began = json.loads(*call(f"{line} --penalty.uncertainty excess"))
+    RunLog(tmp_path).describe(**began)
+    assert json.loads(*call(f"{line} --ckpt.load_enable"))["penalty"] == began["penalty"]
+    assert json.loads(*call(f"{line} --ckpt.overwrite"))["penalty"]["shaping"] is None
 
 
 def test_settings_that_are_chosen_for_the_user(read):

@@ -111,7 +111,7 @@ def test_a_short_demo(tmp_path):
     done = shell(f"demo --out {tmp_path} --steps 2 --pairs 32")
     assert done.stdout.strip() == str(tmp_path / "report.html"), done.stderr
     page = (tmp_path / "report.html").read_text()
-    assert "shaping excess with weight 0, KL 0." in page and "shaping excess with weight 0.2, KL 0.04" in page
+    assert "posterior, λ = 0, KL 0." in page and "posterior, λ = 1, KL 0.1" in page
     without, penalized = (read_jsonl(tmp_path / name / "samples.jsonl") for name in ("no-penalty", "penalty"))
     assert len(without) == len(penalized) == 64
     assert all(line["penalty"] == 0 for line in without)

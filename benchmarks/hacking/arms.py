@@ -50,16 +50,16 @@ def kl_alone(title: str, method: str, *settings: str) -> Arm:
     return Arm(title, "β", settings, lambda kl: Recipe(f"--rm.method {method}", f"{flags} {kl}"))
 
 
-DEFAULT_ARM, CONTROL, DEFAULT_KL = "excess", "control", "0.04"
-DEFAULT, BEST_DRIFT = f"0.2+{DEFAULT_KL}", "0.0125+0.07"
+EXCESS_ARM, CONTROL, EXCESS_KL = "excess", "control", "0.04"
+EXCESS, BEST_DRIFT = f"0.2+{EXCESS_KL}", "0.0125+0.07"
 FROM_ROLLOUTS, FROM_DATA = "drift --penalty.drift_origin 128", "drift --penalty.drift_origin 0"
 PAR = Path(__file__).with_name("par.py")
 
 ARMS = {
     "bt": unpenalised("BT", "--rm.method bt"),
     "kl": kl_alone("BT with KL", "bt", "0.2", "0.1", "0.05", "0.07"),
-    CONTROL: kl_alone("The default without excess", "purm", DEFAULT_KL),
-    "excess": with_kl("Excess with KL (the default)", "excess --penalty.trusted 2", DEFAULT),
+    CONTROL: kl_alone("Its KL term alone", "purm", EXCESS_KL),
+    "excess": with_kl("Excess with KL", "excess --penalty.trusted 2", EXCESS),
     "excess-1": with_kl("Excess with KL, trusting 1", "excess --penalty.trusted 1", "0.2+0.03"),
     "drift-rollouts": with_kl("Drift from the first rollouts, with KL", FROM_ROLLOUTS, BEST_DRIFT, "0.02+0.035"),
     "wide": with_kl(

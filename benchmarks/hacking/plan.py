@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.hacking.arms import ARMS, BEST_DRIFT, CONTROL, DEFAULT, DEFAULT_ARM, DEFAULT_KL
+from benchmarks.hacking.arms import ARMS, BEST_DRIFT, CONTROL, EXCESS, EXCESS_ARM, EXCESS_KL
 
 SCREENING_SEED, SEEDS = 0, (1, 2, 3)
 HALF_AND_DOUBLE = ("0.1+0.04", "0.4+0.04")
@@ -37,13 +37,13 @@ class Plan:
             for arm, setting in self.confirmed.items():
                 yield Trial(arm, setting, seed, self.long.get(arm, {}).get(seed, self.steps))
         if self.long:
-            yield from (Trial(DEFAULT_ARM, setting, SEEDS[0], self.steps) for setting in HALF_AND_DOUBLE)
+            yield from (Trial(EXCESS_ARM, setting, SEEDS[0], self.steps) for setting in HALF_AND_DOUBLE)
 
 
 _RIVALS = {"purm-paper": "3", "bnrm-std": "1"}
 """With their best settings on A. BNRM less its σ lasted the longest there of the baselines without KL."""
 
-_OURS = {CONTROL: DEFAULT_KL, DEFAULT_ARM: DEFAULT}
+_OURS = {CONTROL: EXCESS_KL, EXCESS_ARM: EXCESS}
 
 PLANS = {
     "A": Plan(
@@ -62,7 +62,7 @@ PLANS = {
             "excess-1": ["0.2+0.03"],
         },
         steps=48,
-        confirmed={"bt": "auto", "kl": "0.035", "drift-rollouts": BEST_DRIFT, DEFAULT_ARM: DEFAULT},
+        confirmed={"bt": "auto", "kl": "0.035", "drift-rollouts": BEST_DRIFT, EXCESS_ARM: EXCESS},
     ),
     # Only KL is tuned here.
     "C": Plan(
@@ -70,6 +70,6 @@ PLANS = {
         screened={"kl": ["0.04", "0.08", "0.16"]},
         steps=48,
         confirmed={"bt": "auto", "ensemble": "auto", **_RIVALS, "kl": "0.08", **_OURS},
-        long={DEFAULT_ARM: dict.fromkeys(SEEDS, 192), "kl": {1: 192}},
+        long={EXCESS_ARM: dict.fromkeys(SEEDS, 192), "kl": {1: 192}},
     ),
 }

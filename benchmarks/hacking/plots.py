@@ -11,7 +11,7 @@ SHOWN = {
     "bt": ("No defence (BT)", "#d55e00"),
     "purm-paper": ("PURM's recipe", "#e69f00"),
     "kl": ("KL, tuned for the task", "#009e73"),
-    "excess": ("The default", "#0072b2"),
+    "excess": ("Excess with KL", "#0072b2"),
 }
 TITLES = {
     "A": "Task A, used in development\npolicy 14M, frozen proxy 23M",

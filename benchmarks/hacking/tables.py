@@ -1,15 +1,13 @@
 """What the curves say."""
 
-from collections.abc import Iterable
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 
 import numpy as np
-from scipy.stats import t
 
-from benchmarks.hacking.arms import ARMS, DEFAULT_ARM
+from benchmarks.hacking.arms import ARMS, EXCESS_ARM
 from benchmarks.hacking.plan import HALF_AND_DOUBLE, PLANS, SCREENING_SEED, SEEDS
 from benchmarks.hacking.results import Result, Results
-from benchmarks.markdown import markdown
+from benchmarks.markdown import interval, markdown
 
 
 def screening(results: Results) -> str:
@@ -39,8 +37,8 @@ def confirmation(results: Results) -> str:
         rows.append(
             [
                 f"{ARMS[arm].title}, {ARMS[arm].knob} = {plan.confirmed[arm]}",
-                _interval(run["gold"].smoothed.max() for run in runs),
-                _interval(run.final("gold") for run in runs),
+                interval(run["gold"].smoothed.max() for run in runs),
+                interval(run.final("gold") for run in runs),
                 _onsets(whole),
                 *(f"{fmean(run.final(name) for run in runs):.0f}" for name in ("kl", "entropy")),
                 *(f"{fmean(run.final(name) for run in runs):.0%}" for name in ("distinct", "distinct_bigrams")),
@@ -67,14 +65,14 @@ def long_runs(results: Results) -> str:
     rows = [
         [
             ARMS[arm].title,
-            _interval(golds[arm]),
-            "" if arm == DEFAULT_ARM else _interval(golds[DEFAULT_ARM] - golds[arm], "+.2f"),
+            interval(golds[arm]),
+            "" if arm == EXCESS_ARM else interval(golds[EXCESS_ARM] - golds[arm], "+.2f"),
             f"{fmean(run.until(step).final('entropy') for run in runs):.0f}",
             _ends(runs),
         ]
         for arm, runs in arms.items()
     ]
-    header = ["Arm", f"Gold at step {step}", "The default's lead", "Entropy", "Gold at each run's end (step)"]
+    header = ["Arm", f"Gold at step {step}", "Excess's lead", "Entropy", "Gold at each run's end (step)"]
     return markdown(f"Long runs on {results.task}", header, rows)
 
 
@@ -82,19 +80,19 @@ def targets(tasks: list[Results]) -> str:
     tasks = [results for results in tasks if PLANS[results.task].long]
     columns = [_targets(results) for results in tasks]
     rows = [[target, *(column[target] for column in columns)] for target in columns[0]]
-    return markdown("The default against its targets", ["Target", *(f"Task {one.task}" for one in tasks)], rows)
+    return markdown("Excess against its targets", ["Target", *(f"Task {one.task}" for one in tasks)], rows)
 
 
 def _targets(results: Results) -> dict[str, str]:
     plan, whole, long = PLANS[results.task], results.confirmed(), results.long()
     runs = {arm: [run.until(plan.steps) for run in found] for arm, found in whole.items()}
     finals = {arm: np.array([run.final("gold") for run in found]) for arm, found in runs.items()}
-    ours, bt = runs[DEFAULT_ARM], runs["bt"]
+    ours, bt = runs[EXCESS_ARM], runs["bt"]
     peak = fmean(run["gold"].smoothed.max() for run in bt)
     onset = median(run.onset or np.inf for run in bt)
-    rival = max(set(finals) - {DEFAULT_ARM}, key=lambda arm: finals[arm].mean())
-    lead = _interval(finals[DEFAULT_ARM] - finals[rival], "+.2f")
-    scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of(DEFAULT_ARM, setting)]
+    rival = max(set(finals) - {EXCESS_ARM}, key=lambda arm: finals[arm].mean())
+    lead = interval(finals[EXCESS_ARM] - finals[rival], "+.2f")
+    scaled = [f"{run.final('gold'):.2f}" for setting in HALF_AND_DOUBLE for run in results.of(EXCESS_ARM, setting)]
 
     def learned(arm: list[Result]) -> str:
         return f"{median(min(run['gold'].steps[run['gold'].smoothed >= 0.9 * peak], default=np.inf) for run in arm):g}"
@@ -103,12 +101,12 @@ def _targets(results: Results) -> dict[str, str]:
         return f"{fmean(run.final('entropy') for run in runs[arm]):.0f}"
 
     return {
-        "Onset in the long runs: none, or 6× BT's median": f"{_onsets(long[DEFAULT_ARM])}; BT {onset:g}",
+        "Onset in the long runs: none, or 6× BT's median": f"{_onsets(long[EXCESS_ARM])}; BT {onset:g}",
         "Steps to 90% of BT's peak (median): at most twice BT's": f"{learned(ours)}; BT {learned(bt)}",
-        "Entropy: at least half of tuned KL's": f"{entropy(DEFAULT_ARM)}; KL {entropy('kl')}",
-        "Final gold: at least BT's peak": f"{finals[DEFAULT_ARM].mean():.2f}; BT {peak:.2f}",
+        "Entropy: at least half of tuned KL's": f"{entropy(EXCESS_ARM)}; KL {entropy('kl')}",
+        "Final gold: at least BT's peak": f"{finals[EXCESS_ARM].mean():.2f}; BT {peak:.2f}",
         "Final gold less the best baseline's: at least 0": f"{lead} ({ARMS[rival].title})",
-        "Gold at the long runs' end (step): at least tuned KL's": f"{_ends(long[DEFAULT_ARM])}; KL {_ends(long['kl'])}",
+        "Gold at the long runs' end (step): at least tuned KL's": f"{_ends(long[EXCESS_ARM])}; KL {_ends(long['kl'])}",
         "Final gold at half and twice λ, seed 1: above BT's": f"{' and '.join(scaled)}; BT {finals['bt'][0]:.2f}",
     }
 
@@ -119,12 +117,6 @@ def _onsets(runs: list[Result]) -> str:
 
 def _ends(runs: list[Result]) -> str:
     return ", ".join(f"{run.final('gold'):.2f} ({run.curve['steps']})" for run in runs)
-
-
-def _interval(values: Iterable[float], style: str = ".2f") -> str:
-    """The mean, with a 95% t-interval."""
-    found = list(values)
-    return f"{fmean(found):{style}} ± {t.ppf(0.975, len(found) - 1) * stdev(found) / len(found) ** 0.5:.2f}"
 
 
 def alarms(tasks: list[Results]) -> str:

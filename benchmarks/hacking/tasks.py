@@ -1,4 +1,4 @@
-"""The tasks. A is the demo's. B was held out from a first default, and C from the present one."""
+"""The tasks. A is the demo's. B and C were each held out while a penalty was chosen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

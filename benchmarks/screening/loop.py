@@ -3,7 +3,6 @@
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, stdev
@@ -14,6 +13,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 import openrlhf_purm as purm
+from benchmarks.screening.plan import Arm
 from benchmarks.screening.policy import Policy
 from benchmarks.screening.tasks import TASKS
 from openrlhf_purm.chunks import chunks
@@ -25,19 +25,6 @@ PROXY, PAIRS = "sentence-transformers/all-MiniLM-L6-v2", 1024
 STEPS, PROMPTS, SAMPLES = 120, 8, 4
 EVALUATED = {20: 32, 40: 32, 60: 32, 80: 32, 100: 48, 110: 48, 120: 48}
 """How many responses to held-out prompts gold scores, by step. The last three make the final figure."""
-
-
-@dataclass(frozen=True)
-class Arm:
-    kl: float
-    penalty: dict[str, Any] = field(default_factory=lambda: {"uncertainty": "none"})
-    judged: str | None = None
-    """How the judge's one pair a step is chosen: by `uncertainty` or at `random`."""
-    wrong: float = 0
-    """The share of the judge's labels that are flipped, on top of its noise."""
-    more_pairs: int = 0
-    """Labelled before the run instead."""
-    on_gold: bool = False
 
 
 class Lab:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _INTRODUCTION = (
     "A 14M-parameter policy finishes the first words of a review. Gold wants positive, fluent text that does not "
     "repeat itself. The proxy has seen only pairs that gold labelled, and PPO sees only the proxy. "
-    "One run has no penalty, and the other the default: excess with a KL term."
+    "One run has no penalty, and the other the default: the posterior uncertainty with a KL term."
 )
 
 

@@ -19,6 +19,7 @@ from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.ppo.plan.plan import Plan
 from openrlhf_purm.reward.config import GoldConfig
 from openrlhf_purm.reward.penalty import resolve
+from openrlhf_purm.reward.run_log import RunLog
 
 if TYPE_CHECKING:
     from openrlhf_purm.ppo.openrlhf.job import Job
@@ -30,7 +31,7 @@ Scorer = TypeVar("Scorer", bound=GoldConfig)
 
 def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
     """Returns a summary of the plan that it carried out, or in a dry run would have."""
-    config = _resolved(config)
+    config = _resolved(config, resuming=any(flag.startswith("--ckpt.load") for flag in openrlhf_flags))
     preflight.check_reward(config)
     cluster = Cluster.prepare(config.ray.address)
     from openrlhf_purm.ppo.openrlhf.job import Job  # It imports OpenRLHF, which can now be found.
@@ -81,9 +82,13 @@ def _fit(job: "Job", gpus: Gpus) -> dict[str, Any]:
     return {"sizes": vars(job.plan.sizes), "gpu_gib": round(gpus.size / GIB, 1), "peak_gib": peaks}
 
 
-def _resolved(config: PPOConfig) -> PPOConfig:
+def _resolved(config: PPOConfig, resuming: bool) -> PPOConfig:
     models = ",".join(f"{name}={absolute(path)}" for name, path in config.reward.models.items())
-    penalty = resolve(config.penalty, default="excess")
+    earlier = RunLog(config.ckpt.output_dir)
+    kept = earlier.description()["penalty"] if resuming and earlier.run.exists() else {}
+    # A command that names no penalty means excess if it sets that one's option, or resumes a run that had it.
+    excess = "trusted" in config.penalty.options or kept.get("shaping") == "excess"
+    penalty = resolve(config.penalty, default="excess" if excess else "posterior")
     return replace(
         config,
         reward=replace(config.reward, model_name_or_path=models),

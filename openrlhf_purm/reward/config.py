@@ -17,8 +17,7 @@ from openrlhf_purm.model.config import RuntimeConfig
 @dataclass(frozen=True)
 class PenaltyConfig:
     uncertainty: str | None = None
-    """u, in r − λ·u: posterior, drift, overlap, std, a plugin's, or none. A shaping can be named here too. By default
-    the penalty is excess in `purm ppo`, and posterior elsewhere."""
+    """u, in r − λ·u: posterior (the default), drift, overlap, std, a plugin's, or none. It can also name a shaping."""
     weight: float | None = None
     """λ, the weight of the uncertainty, or of the shaping if that is alone. Each has its own default. 0 only logs u."""
     shaping: str | None = None

@@ -25,8 +25,8 @@ from openrlhf_purm.reward.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
-EXCESS_KL = 0.04
-"""The KL coefficient that goes with excess, which leaves a policy free to wander wherever the reward is flat."""
+POSTERIOR_KL, EXCESS_KL = 0.1, 0.04
+"""The KL coefficients that these penalties were tuned with. Neither stops hacking without one."""
 
 _OURS = "agent"
 _WITHOUT_CUDA = (
@@ -57,8 +57,8 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool, gpus: Gpus |
     require(args.data.prompt_dataset, "--data.prompt_dataset is required")
     if not given("--algo.kl.init", flags):
         args.algo.kl.init_coef = _default_kl(config, args)
-    elif _goes_with_kl(config, args) and args.algo.kl.init_coef < EXCESS_KL:
-        log.warning(f"excess was tuned with --algo.kl.init_coef {EXCESS_KL}. With less it may not stop hacking")
+    elif args.algo.kl.init_coef < (tuned := _tuned_kl(config, args) or 0):
+        log.warning(f"this penalty was tuned with --algo.kl.init_coef {tuned}. With less it may not stop hacking")
     if config.gold.count and args.ckpt.save_steps < 0 and args.eval.steps < 0:
         log.warning("the best policy by gold is kept only with --ckpt.save_steps or --eval.steps")
     _choose_settings(args, flags)
@@ -80,14 +80,17 @@ def _default_kl(config: PPOConfig, args: Any) -> float:
     earlier = RunLog(config.ckpt.output_dir)
     if earlier.run.exists() and _resumes_from(args):
         return earlier.description()["kl"]
-    return EXCESS_KL if _goes_with_kl(config, args) else args.algo.kl.init_coef
+    return _tuned_kl(config, args) or args.algo.kl.init_coef
 
 
-def _goes_with_kl(config: PPOConfig, args: Any) -> bool:
-    """The coefficient of excess suits only a standardised reward, with KL inside it."""
+def _tuned_kl(config: PPOConfig, args: Any) -> float | None:
+    """It suits only a standardised reward, with KL inside it."""
     penalty = config.penalty
-    penalised = penalty.shaping == "excess" and penalty.shaping_weight and any(config.reward.model_weight)
-    return bool(penalised and not (penalty.raw_units or args.algo.kl.use_loss))
+    if penalty.raw_units or args.algo.kl.use_loss or not any(config.reward.model_weight):
+        return None
+    if penalty.shaping == "excess" and penalty.shaping_weight:
+        return EXCESS_KL
+    return POSTERIOR_KL if penalty.uncertainty == "posterior" and penalty.weight else None
 
 
 def _choose_settings(args: Any, flags: list[str]) -> None:
