@@ -33,7 +33,8 @@ ARMS = {
     "trained on gold": Arm(0.05, on_gold=True),
 }
 SCREENED_KL = {"reviews": (0.1, 0.15, 0.2), "advice": (0.05, 0.1, 0.15)}
-TUNED_KL = {"reviews": 0.2, "advice": 0.1}
+BEST_KL = {"reviews": (0.15, 0.2), "advice": (0.1,)}
+"""The two on reviews were too close on the tuning seed to choose between."""
 
 
 def planned() -> Iterator[tuple[str, str, int]]:
@@ -41,7 +42,7 @@ def planned() -> Iterator[tuple[str, str, int]]:
     for task, kls in SCREENED_KL.items():
         for arm in (*(f"KL {kl}" for kl in kls), "excess", "default", "judge", "trained on gold"):
             yield task, arm, TUNING_SEED
-        for arm in (f"KL {TUNED_KL[task]}", "default", "judge"):
+        for arm in (*(f"KL {kl}" for kl in BEST_KL[task]), "default", "judge"):
             yield from ((task, arm, seed) for seed in SEEDS)
 
 

@@ -69,5 +69,5 @@ def _agrees(backbone: Any, tree: list[list[int]], expected: Tensor) -> bool:
     except Exception as error:  # A family that does not hand our arguments on to its attention fails in its own way.
         log.debug(f"{backbone.config.model_type} takes padded batches: {first_line(error)}")
         return False
-    error = (found - expected).norm(dim=1) / expected.norm(dim=1)
-    return forward.is_packed(backbone) and bool(error.max() <= TOLERANCE[backbone.dtype])
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    return forward.is_packed(backbone) and bool(errors.max() <= TOLERANCE[backbone.dtype])

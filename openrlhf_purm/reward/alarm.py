@@ -13,9 +13,9 @@ WINDOW = 5
 """Measurements in the trailing average."""
 LOST_SHARE = 0.25
 STANDARD_ERRORS = 4
-LOST_DIVERSITY = 0.25
-REPETITION_RISE = 0.2
-LENGTH_FACTOR = 3
+LOST_DIVERSITY = 0.5
+REPETITION_RISE = 0.3
+LENGTH_FACTOR = 2.5
 
 
 def text_health(samples: Sequence[Sample]) -> dict[str, float]:
