@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from functools import partial
 
 import datasets
 import pytest
@@ -19,6 +20,8 @@ from openrlhf_purm.data.tally import Tally
 from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.errors import UserError
 from tests.helpers import preference_rows, write_jsonl
+
+compress = partial(gzip.compress, mtime=0)  # The bytes go into a test's id, which must be the same in every worker.
 
 ROWS = [{"prompt": "Où?", "chosen": "Ici.", "rejected": "Là."}, {"prompt": "Why?", "chosen": "So.", "rejected": "No."}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -43,8 +46,8 @@ def assistant(text):
         ("a.jsonl", LINES.encode()),
         ("a.json", LINES.encode()),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
-        ("A.JSON.GZ", gzip.compress(json.dumps(ROWS).encode())),
+        ("a.jsonl.gz", compress(LINES.encode())),
+        ("A.JSON.GZ", compress(json.dumps(ROWS).encode())),
         ("a.jsonl", ("\n" + LINES + "\n{}\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.jsonl", LINES.replace("chosen", "Chosen").replace("prompt", "PROMPT ").encode()),
     ],
@@ -116,7 +119,7 @@ def test_columns_by_flag(tmp_path):
         ("a.jsonl", b'{"chosen": "\\ud83d", "rejected": "y"}', "line 1: the text holds half of a character"),
         ("a.jsonl", b"7", "line 1: expected an object"),
         ("a.jsonl", LINES.encode("utf-16"), "a.jsonl is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot read .*a.jsonl.gz"),
+        ("a.jsonl.gz", compress(LINES.encode())[:-9], "cannot read .*a.jsonl.gz"),
         ("a.parquet", b"not parquet", "cannot read .*a.parquet"),
         ("a.xlsx", b"", "cannot read a .xlsx file"),
     ],
