@@ -3,7 +3,8 @@
 import json
 import subprocess
 import sys
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
+from typing import get_type_hints
 
 import pytest
 from tyro._docstrings import get_field_docstring
@@ -27,8 +28,10 @@ def test_help_does_not_load_torch(command):
 
 def fields_of(schema, prefix="--"):
     for field in fields(schema):
-        if is_dataclass(field.type):
-            yield from fields_of(field.type, f"{prefix}{field.name}.")
+        if is_dataclass(
+            group := get_type_hints(schema)[field.name] if field.default_factory is not MISSING else field.type
+        ):
+            yield from fields_of(group, f"{prefix}{field.name}.")
         else:
             yield f"{prefix}{field.name}", get_field_docstring(schema, field.name, ())
 

@@ -1,5 +1,6 @@
 """python -m benchmarks.speed.overheads: what the penalties cost beside scoring, and how soon `purm --help` answers."""
 
+import random
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig
-from openrlhf_purm.reward.pipeline import RewardPipeline, Scored
+from openrlhf_purm.reward.pipeline import Label, RewardPipeline, Scored
 from openrlhf_purm.uncertainty.calibration import Calibration
 from openrlhf_purm.uncertainty.overlap import bhattacharyya
 
@@ -63,6 +64,28 @@ for size in (1000, 1_000_000):
     error = (uncertainty(drawn) - pair_by_pair(window)).abs().max()
     rows.append([f"Overlap with a window of {size:,}", milliseconds(partial(overlap.step, scored)), f"{error:.0e}"])
     rows.append(["The same, pair by pair", milliseconds(partial(pair_by_pair, window), 3), ""])
+
+
+def choose_and_refit() -> None:
+    judged.learn([Label(*pair, float(random.random() < 0.5)) for pair in judged.choose(wide, 64)])
+
+
+# A judge on one rollout in 16, at an 8B model's width, with responses of 300 words.
+calibration = Calibration.fit(predictions(4096, 4096), torch.arange(4096).view(-1, 2), torch.full((2048,), 0.7))
+judged, wide = RewardPipeline({"reward": calibration}, PenaltyConfig(), learns=True), []
+for n in range(STEP):
+    sample = make_sample(f"Question {n // 8}", " ".join(f"word{random.randrange(5000)}" for _ in range(300)))
+    wide.append(Scored(sample, [Score(mean := random.gauss(0, 1), mean, 1, torch.randn(4096).numpy(), 0, 0)]))
+for labels in (0, 1024):
+    while judged.repair and len(judged.repair.state["keys"]) < labels:
+        choose_and_refit()
+    rows.append(
+        [
+            f"Choosing 64 pairs and refitting, at 4,096 features, from {labels:,} labels on",
+            milliseconds(choose_and_refit, 3),
+            "",
+        ]
+    )
 ask_for_help = partial(
     subprocess.run, [Path(sys.executable).with_name("purm"), "--help"], capture_output=True, check=True
 )

@@ -41,7 +41,7 @@ def main() -> None:
     elif name in COMMANDS:
         run(import_module(f"openrlhf_purm.cli.{COMMANDS[name][0]}").main, argv)
     else:
-        sys.exit(f"purm: there is no command `{name}`. There are:\n{listing}")
+        sys.exit(f"purm: there is no command `{name}`. There are: {', '.join(COMMANDS)}")
 
 
 def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str] | None = None) -> None:
