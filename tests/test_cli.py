@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import get_type_hints
 
 import pytest
@@ -27,10 +27,9 @@ def test_help_does_not_load_torch(command):
 
 
 def fields_of(schema, prefix="--"):
+    types = get_type_hints(schema)
     for field in fields(schema):
-        if is_dataclass(
-            group := get_type_hints(schema)[field.name] if field.default_factory is not MISSING else field.type
-        ):
+        if is_dataclass(group := types[field.name]):
             yield from fields_of(group, f"{prefix}{field.name}.")
         else:
             yield f"{prefix}{field.name}", get_field_docstring(schema, field.name, ())

@@ -73,9 +73,8 @@ def test_the_deepspeed_script_with_the_flags_of_an_openrlhf_script(chat_backbone
 
 
 def test_the_whole_job_with_the_purm_papers_penalty(chat_backbone, pairs_file, tmp_path):
-    flags = (
-        f"{pairs_file} {tmp_path} --policy {chat_backbone} --backbone {chat_backbone} --steps 10 --preset purm-paper"
-    )
+    flags = f"{pairs_file} {tmp_path} --policy {chat_backbone} --backbone {chat_backbone}"
+    flags += " --steps 10 --preset purm-paper"
     subprocess.run([sys.executable, ROOT / "examples/preferences_to_ppo.py", *flags.split()], check=True)
     steps = [means(lines) for _, lines in RunLog(tmp_path / "ppo").samples.steps()]
     assert [step["penalty"] > 0 for step in steps] == [False] * 9 + [True]  # Step 9 ends with the 100th sample seen.

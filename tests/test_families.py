@@ -191,16 +191,15 @@ def test_adapters_that_would_score_wrongly_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_loading_stops_if_our_pass_differs_from_the_stock_one(dtype, tmp_path, monkeypatch):
+def test_a_pass_that_differs_from_the_stock_one_is_never_used(dtype, tmp_path, monkeypatch):
     def load(family):
         return RewardModel.from_pretrained(tmp_path / family, runtime=RuntimeConfig(dtype=dtype))
 
     for family in ("llama", "fnet"):
         save_model(tmp_path / family, family, byte_tokenizer(CHATML if family == "llama" else None))
-    load("llama")
+    assert forward.is_packed(load("llama").backbone)
     monkeypatch.setattr(packing.Attention, "__call__", lambda self, query, *_: query)
-    with pytest.raises(UserError, match=r"\(llama\) is not supported: .* differs from transformers' own"):
-        load("llama")
+    assert not forward.is_packed(load("llama").backbone)  # It falls back on transformers' own pass.
     monkeypatch.setattr(forward, "UNPADDABLE", ())
-    with pytest.raises(UserError, match=r"\(fnet\) is not supported"):
+    with pytest.raises(UserError, match=r"\(fnet\) is not supported: .* differs from transformers' own"):
         load("fnet")

@@ -35,8 +35,13 @@ def test_a_checkpoint_gives_the_scores_that_its_release_gave(folder):
 @pytest.mark.parametrize("folder", sorted(FORMATS.glob("run-*")), ids=lambda folder: folder.name)
 def test_a_run_is_read_whole_and_reported(folder, tmp_path):
     steps, run = read_jsonl(folder / "steps.jsonl"), Run.load(folder)
-    for name in (*run_log.LOGGED, "response_kl"):
+    for name in {*run_log.LOGGED, "response_kl"} - {"gold_reward"}:
         assert run.curves[name].values.tolist() == pytest.approx([step[name] for step in steps])
+    trained_on = [run_log.means(lines)["gold_reward"] for _, lines in run_log.RunLog(folder).samples.steps()]
+    assert trained_on == pytest.approx([step["gold_reward"] for step in steps])
+    # The report shows held-out gold where there is any. These runs have one evaluation.
+    held_out = fmean(line["gold_reward"] for line in read_jsonl(folder / "evaluations.jsonl"))
+    assert run.gold.values.tolist() == pytest.approx([held_out])
     assert list(run_log.RunLog(folder).evaluations) == read_jsonl(folder / "evaluations.jsonl")
     call(f"report {folder} --out {tmp_path / 'report.html'}")
     assert run.verdict() in (tmp_path / "report.html").read_text("utf-8").lower()

@@ -17,6 +17,12 @@ GENERATOR = "trainer.ppo_utils.samples_generator:SamplesGenerator"
 # For each file: a function of OpenRLHF's, and code that it must hold, in this order.
 ASSUMPTIONS = {
     "arguments": [("cli.train_ppo_ray:", ['if __name__ == "__main__":', "parse_args()", "train(args)"])],
+    "sizes": [
+        (f"{TRAINER}:BasePPOTrainer.ppo_train", ["ds.enable_sleep", "critic_model_group", "actor_model_group"]),
+        (f"{GENERATOR}.generate_samples", ["vllm.enable_sleep", '"wake_up"', '"sleep"']),
+        ("models.actor:Actor.forward", ['output["logits"].to(torch.float32)']),
+        ("utils.deepspeed.deepspeed:DeepspeedStrategy.get_ds_eval_config", ["self.stage if self.stage == 3 else 0"]),
+    ],
     "refusals": [
         ("trainer.ppo_utils.length_penalty:", ["stop_properly_penalty_coef < 0", "* stop_properly_penalty_coef"])
     ],
@@ -54,6 +60,7 @@ ASSUMPTIONS = {
         (f"{GENERATOR}._dispatch_prompts_to_vllm", ["hf_tokenizer=self.tokenizer"]),
         (f"{TRAINER}:PPOTrainer.evaluate", ["samples_generator.generate_eval_samples("]),
         (f"{ASYNC}:GenerateSamplesActor._run_eval", ["samples_generator.generate_eval_samples("]),
+        (f"{ASYNC}:GenerateSamplesActor.fit", ["rollout_slots.get(", "_should_eval(", "_run_eval("]),
         (f"{ASYNC}:PPOTrainerAsync.__init__", ["GenerateSamplesActor.", "TrainingActor."]),
     ],
     "train_step": [
