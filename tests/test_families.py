@@ -201,5 +201,6 @@ def test_a_pass_that_differs_from_the_stock_one_is_never_used(dtype, tmp_path, m
     monkeypatch.setattr(packing.Attention, "__call__", lambda self, query, *_: query)
     assert not forward.is_packed(load("llama").backbone)  # It falls back on transformers' own pass.
     monkeypatch.setattr(forward, "UNPADDABLE", ())
-    with pytest.raises(UserError, match=r"\(fnet\) is not supported: .* differs from transformers' own"):
+    cause = "differs from transformers' own" if dtype == "fp32" else "fails on a short text"  # It has no FFT in bf16.
+    with pytest.raises(UserError, match=rf"\(fnet\) is not supported: .*{cause}"):
         load("fnet")
