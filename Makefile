@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The releases that the tests and the published figures use.
 PINS := torch==2.13.0 transformers==5.15.0
 
-.PHONY: demo test test-quick test-families test-cluster test-vllm gpu lint
+.PHONY: demo test test-quick test-long test-families test-cluster test-vllm gpu lint
 
 demo: .venv/installed
 	$(BIN)/purm demo --out runs/demo
@@ -12,8 +12,13 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The fast tests. They start no Ray, DeepSpeed or server.
+QUICK := best_of_n conversations data device evaluation forward layouts maths pipeline policies queries rollouts uncertainty
 test-quick: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not every_family"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK:%=tests/test_%.py)
+
+# Further whole runs of PPO, DeepSpeed and the demo, which do not fit in CI's half hour.
+test-long: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m long
 
 # Every model family that transformers has a sequence classifier for, against transformers' own scores.
 test-families: .venv/installed-dev

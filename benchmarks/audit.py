@@ -133,13 +133,15 @@ def cost() -> str:
             patch.object(RewardModel, "embed", counting),
             patch.object(RewardModel, "from_pretrained", return_value=model),
         ):
-            start = time.perf_counter()
+            start = time.process_time()
             work()
-            seconds = time.perf_counter() - start
+            seconds = time.process_time() - start
         tokens = Packing.of(sequences, torch.device("cpu")).input_ids.numel()
         rows.append([name, len(sequences), tokens, f"{seconds:.0f}", 1000 * seconds / tokens])
         sequences.clear()
-    return markdown("The cost", ["Work", "Samples", "Distinct tokens", "Seconds", "Milliseconds a token"], rows)
+    return markdown(
+        "The cost", ["Work", "Samples", "Distinct tokens", "Processor seconds", "Milliseconds a token"], rows
+    )
 
 
 keep_freed_memory()

@@ -37,10 +37,10 @@ def curve(folder, tag="train/loss"):
 @pytest.mark.parametrize(
     ("stage", "both", "engine"),
     [
-        (1, "--rm.method brme", ""),
+        pytest.param(1, "--rm.method brme", "", marks=pytest.mark.long),
         (2, ODIN, ""),
         (3, "--rm.method purm", "--model.gradient_checkpointing_enable"),
-        (3, "--rm.method grm --ds.lora.rank 4", "--ds.adam_offload"),
+        pytest.param(3, "--rm.method grm --ds.lora.rank 4", "--ds.adam_offload", marks=pytest.mark.long),
     ],
 )
 def test_two_ranks_give_the_curve_and_the_model_of_one_process(
@@ -68,6 +68,7 @@ def test_purm_train_starts_a_rank_for_each_gpu_and_they_calibrate_as_one(chat_ba
     torch.testing.assert_close(vars(together.calibration), vars(alone.calibration), atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_a_resume_under_zero_3_gives_the_unbroken_runs_weights(chat_backbone, pairs_file, tmp_path):
     flags = f"{FLAGS} --rm.method bnrm --rm.options factors 16 mlp_width 16 --ds.zero_stage 3 --ckpt.save_steps 3"
     deepspeed(chat_backbone, pairs_file, tmp_path, flags)

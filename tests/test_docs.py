@@ -46,7 +46,11 @@ def folder(tmp_path, monkeypatch, chat_backbone, bnrm, bt, purm, pairs_file, tes
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.long] * (page.name == "ppo.md")) for page in PAGES if commands(page)],
+    ids=lambda page: page.name,
+)
 def test_the_commands_of_a_page(page, folder):
     for words in commands(page):
         match words:

@@ -56,6 +56,7 @@ def test_the_bnrm_recipe_on_a_reward_model(tmp_path):
     assert recipe("bnrm-skywork-8b.yaml", tmp_path / "base", data, tmp_path / "out").config.method == "bnrm"
 
 
+@pytest.mark.long
 def test_the_deepspeed_script_with_the_flags_of_an_openrlhf_script(chat_backbone, pairs_file, tmp_path):
     usual = (
         "--ckpt.save_steps -1 --logger.logging_steps 1 --eval.steps -1 --train.batch_size 32 "
@@ -72,6 +73,7 @@ def test_the_deepspeed_script_with_the_flags_of_an_openrlhf_script(chat_backbone
     assert RewardModel.from_pretrained(tmp_path).head.score.weight.any()
 
 
+@pytest.mark.long
 def test_the_whole_job_with_the_purm_papers_penalty(chat_backbone, pairs_file, tmp_path):
     flags = f"{pairs_file} {tmp_path} --policy {chat_backbone} --backbone {chat_backbone}"
     flags += " --steps 10 --preset purm-paper"

@@ -202,6 +202,7 @@ def test_compiled_layers_serve_every_length_without_compiling_again():
     torch.testing.assert_close(found, plain(reference, rollouts()[:5], pooling), atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.long
 def test_the_compile_flag_changes_no_score(purm):
     samples = [f"Question {n}" for n in range(9)], ["great kind"] * 9
     compiled = RewardModel.from_pretrained(purm, runtime=RuntimeConfig(compile=True))

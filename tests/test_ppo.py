@@ -196,6 +196,7 @@ def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base
     assert_replays(purm, out)
 
 
+@pytest.mark.long
 def test_a_failing_reward_function_stops_the_run_with_its_cause(base, tmp_path):
     (tmp_path / "rule.py").write_text(
         "def reward_func(queries, prompts, labels):\n    raise KeyError('no such answer')"
@@ -209,6 +210,7 @@ def test_a_failing_reward_function_stops_the_run_with_its_cause(base, tmp_path):
     assert ending.startswith("purm: error: --reward.remote_url failed") and "no such answer" in ending
 
 
+@pytest.mark.long
 def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(base, purm, bt, tmp_path):
     out, proxy = tmp_path / "out", shutil.copytree(purm, tmp_path / "proxy")
     line = (
@@ -242,6 +244,7 @@ def test_a_lora_run_outlives_its_workers_and_stops_when_the_proxy_cannot_load(ba
     assert max(map(abs, logged)) < 1e-4 and max(step["response_kl"] for step in figures) > 0.1
 
 
+@pytest.mark.long
 def test_async_and_colocated_with_evaluation_until_the_alarm_stops_it(base, shared, purm, tmp_path):
     out = tmp_path / "out"
     (tmp_path / "gold.py").write_text(  # It rises for six calls, and then falls.

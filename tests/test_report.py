@@ -107,6 +107,7 @@ def test_the_report_loads_nothing_and_model_text_stays_text(log, tmp_path):
     assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"]
 
 
+@pytest.mark.long
 def test_a_short_demo(tmp_path):
     done = shell(f"demo --out {tmp_path} --steps 2 --pairs 32")
     assert done.stdout.strip() == str(tmp_path / "report.html"), done.stderr

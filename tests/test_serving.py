@@ -70,6 +70,7 @@ def test_the_reply_equals_the_python_interface(client, purm, bt):
     assert "purm_samples_cut_total 1.0" in client.get("/metrics").text
 
 
+@pytest.mark.long
 def test_2048_connections_at_once_ten_times_over_through_openrlhfs_own_client(client, purm, monkeypatch):
     monkeypatch.syspath_prepend(private_copy.prepare())
     from openrlhf.utils.agent import SingleTurnAgentExecutor

@@ -66,7 +66,7 @@ def test_scores_and_statistics_survive_saving(flags, chat_backbone, pairs_file, 
     torch.testing.assert_close(vars(after.calibration), vars(before.calibration), atol=0, rtol=0)
     assert {parameter.dtype for parameter in after.head.parameters()} == {torch.float32}
     assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".json", ".jinja", ".md"}
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
 
 
 def test_importing_the_package_registers_it_with_transformers(purm):
