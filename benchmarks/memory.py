@@ -5,15 +5,16 @@ python -m benchmarks.memory > table.md
 
 import gc
 import json
+import os
 import random
 import shlex
+import string
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel
 
 from benchmarks.commands import purm
 from benchmarks.markdown import markdown
@@ -21,6 +22,7 @@ from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.memory.gpus import GIB
 from openrlhf_purm.training.config import TrainConfig
 from openrlhf_purm.training.memory import peaks
+from tests.families import byte_tokenizer
 
 _SIZES = (
     "hidden_size",
@@ -35,6 +37,7 @@ SHAPES = {
     "Pythia-160M": ("gpt_neox", (768, 3072, 12, 12, 12, 50304), "--model.gradient_checkpointing_enable"),
     "Qwen2.5-0.5B": ("qwen2", (896, 4864, 24, 14, 2, 151936), "--ds.lora.rank 16"),
 }
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # The profiler would miss weights that other threads load.
 CUDA = torch.cuda.is_available()
 TOKENS = 16384 if CUDA else 1024
 
@@ -55,21 +58,16 @@ def write_model(folder: Path, family: str, sizes: tuple[int, ...]) -> None:
     """It is saved in fp16, so that loading it allocates each weight instead of mapping the file."""
     config = AutoConfig.for_model(family, **dict(zip(_SIZES, sizes, strict=True)))
     AutoModel.from_config(config, dtype=torch.float16).save_pretrained(folder / "model")
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(1000)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(folder / "model")
-    config.tokenizer_class = "PreTrainedTokenizerFast"
-    config.save_pretrained(folder / "model")
+    byte_tokenizer().save_pretrained(folder / "model")
 
 
 def measure(name: str, folder: Path) -> list[list[object]]:
     """Two steps of two full passes each, so that the gradients and Adam's moments are there during a pass."""
     (family, sizes, flags), rng, pairs = SHAPES[name], random.Random(0), 2 * TOKENS // 256
     write_model(folder, family, sizes)
-    columns = {"prompt": 100, "chosen": 75, "rejected": 75}
+    columns = {"prompt": 80, "chosen": 75, "rejected": 75}
     texts = (
-        {key: " ".join(map(str, rng.choices(range(1, 1000), k=n))) for key, n in columns.items()}
-        for _ in range(2 * pairs)
+        {key: "".join(rng.choices(string.ascii_letters, k=n)) for key, n in columns.items()} for _ in range(2 * pairs)
     )
     (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in texts))
     common = f"--model.model_name_or_path {folder}/model --data.dataset {folder}/pairs.jsonl --data.max_len 256"
