@@ -1,4 +1,4 @@
-"""Reward models that know what they don't know, and OpenRLHF PPO on r − λ·u."""
+"""Trains reward models that report an uncertainty u with each reward r, and runs OpenRLHF's PPO on r − λ·u."""
 
 from importlib import import_module
 from typing import Any
@@ -17,7 +17,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """torch takes seconds to import, so it waits for the first name that needs it."""
+    """Imports each public name on first use, because importing torch takes seconds."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -15,7 +15,8 @@ def register_with_transformers() -> None:
 
 
 def _register() -> None:
-    # If our own model code is what imports transformers, it is half loaded now, and registers itself when it is done.
+    # If our own model code is importing transformers, that code is only partly loaded at this point. It registers
+    # itself when it finishes loading.
     if "openrlhf_purm.model" not in sys.modules:
         import_module("openrlhf_purm.model.reward_model")
 

@@ -1,4 +1,4 @@
-"""Cuts a sequence into consecutive parts."""
+"""Splits a sequence into consecutive parts."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ U = TypeVar("U")
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """`itertools.batched`, which Python 3.11 lacks."""
+    """Yields lists of up to `size` items, like `itertools.batched`, which Python 3.11 lacks."""
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
@@ -19,9 +19,10 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def by_halves(
     function: Callable[[Sequence[T]], U], items: Sequence[T], catching: type[Exception] = Exception
 ) -> Iterator[tuple[slice, U | Exception]]:
-    """Calls `function` on the items. After an error it calls it on each half, down to the single items that fail.
+    """Calls `function` on the items, and bisects them after an error to find the single items that fail.
 
-    Yields each part that worked with its result, and each item that failed with its error, in order.
+    Yields, in order, the slice of each part that succeeded with its result, and the slice of each item that failed with
+    its error.
     """
     waiting = [slice(0, len(items))]
     while waiting:
@@ -38,9 +39,9 @@ def by_halves(
 
 
 def even_parts(sizes: Sequence[int], budget: int, most_items: int | None = None) -> list[slice]:
-    """The fewest parts that fit the budget, cut so that the largest is as small as it can be.
+    """Splits items into the fewest slices whose sizes fit the budget, keeping the largest slice as small as possible.
 
-    An item over the budget is a part of its own.
+    An item that exceeds the budget gets a slice of its own.
     """
 
     def cut(limit: int) -> list[slice]:

@@ -1,4 +1,4 @@
-"""Writes files and models whole or not at all, and keeps two writers out of one folder."""
+"""Writes files and models atomically, and locks a folder against a second writer."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from openrlhf_purm.errors import UserError, require
 
 CONFIG_FILE = "config.json"
 PAUSE_FILE = "pause"
-"""A training that finds this file in its output folder saves a checkpoint and exits."""
+"""A training run that finds this file in its output folder saves a checkpoint and exits."""
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -30,8 +30,11 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """A scratch file to write to. Once it is whole and on disk, it replaces `path`."""
-    require(path.is_file() or not path.exists(), f"{path} is not a file, and would be replaced by one")
+    """Yields a temporary path to write to. When the block succeeds, that file is flushed and replaces `path`."""
+    require(
+        path.is_file() or not path.exists(),
+        f"{path} is not a file, so it cannot be overwritten with one. Choose another path",
+    )
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -50,13 +53,14 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder to write a model to. Once it is whole and on disk, it replaces the model in `folder`.
+    """Yields a temporary folder to save a model in. When the block succeeds, that model replaces the one in `folder`.
 
-    A folder is a model only while it has a config, so that goes first and comes back last. Other files stay.
+    A folder loads as a model only if it has a config.json. That file is therefore removed first and moved in last, so a
+    partly replaced model never loads. Other files in `folder` are kept.
     """
     staging = folder / ".saving"
     with locked(folder, ".saving-lock"):
-        shutil.rmtree(staging, ignore_errors=True)  # A kill left it.
+        shutil.rmtree(staging, ignore_errors=True)  # A killed process may have left this folder.
         staging.mkdir()
         try:
             yield staging
@@ -81,7 +85,10 @@ def remove_model(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, name: str = ".lock") -> Iterator[None]:
-    """The lock ends with its process, however that ends. The thread that holds it may take it again."""
+    """Locks a folder against other processes. The lock is released even if this process is killed.
+
+    The thread that holds the default lock may acquire it again.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock((folder / name).resolve(), blocking=False, is_singleton=name == ".lock")
     try:

@@ -5,11 +5,12 @@ import re
 _DISK_FULL = re.compile(
     r"(?i)no space left|quota exceeded|file too large|disk is full|enough disk space|unexpected pos \d|failed writing"
 )
-"""How the system, safetensors, tokenizers, SQLite, datasets and torch.save say it, in errors of as many types."""
+"""Matches a full disk as the OS, safetensors, tokenizers, SQLite, datasets and torch.save report it. They raise
+different exception types, so the text is matched instead."""
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and, where there is one, the cure."""
+    """Bad input. The message names the cause and, where possible, what to do about it."""
 
 
 class RowError(UserError):
@@ -21,18 +22,18 @@ class ScoreError(UserError):
 
 
 class Paused(Exception):
-    """A training was asked to pause, and did so after the step that this holds."""
+    """Raised when a training run pauses on request. Its argument is the last completed step."""
 
     STATUS = 75  # EX_TEMPFAIL
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in one of ours."""
+    """Returns the first line of an error's message, or else the name of its type, for quoting in our own errors."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def full_disk(error: BaseException) -> str | None:
-    """The line in which an error, perhaps with a Ray actor's traceback in it, says that a write found no room."""
+    """Returns the line of an error that reports a full disk, if any. The error may include a Ray actor's traceback."""
     return next((line.strip() for line in str(error).splitlines() if _DISK_FULL.search(line)), None)
 
 

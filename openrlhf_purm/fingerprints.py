@@ -17,7 +17,10 @@ def of_values(values: Iterable[Any]) -> str:
 
 
 def of_model(name: str) -> str:
-    """Of a folder's weights and calibration, or of a hub's name. A large file is sampled at 512 places."""
+    """Hashes the safetensors files in a model's folder, or the name itself for a model on the Hugging Face Hub.
+
+    For speed, a file over 32 MiB is sampled: 512 evenly spaced blocks of 64 KiB are read.
+    """
     folder, digest = Path(name), hashlib.sha256()
     if not folder.is_dir():
         return of_values([name])

@@ -1,4 +1,7 @@
-"""An output folder has one owner. It claims the folder, replaces only what is of its kind, and never its own input."""
+"""Protects output folders from being overwritten by mistake.
+
+A command locks its output folder, replaces only earlier output of the same kind, and never replaces its own input.
+"""
 
 import os
 import tempfile
@@ -26,13 +29,13 @@ _MODEL_FILES = (
 
 @dataclass(frozen=True)
 class Output:
-    """A kind of thing that a command leaves in a folder."""
+    """One kind of output folder, such as a reward model or a PPO run."""
 
     title: str
     marker: str | None
-    """A file whose presence says that the folder's `names` were written by us."""
+    """A file whose presence shows that this package wrote the files matching `names`."""
     names: tuple[str, ...]
-    """Patterns for all that the command may write, replace or delete there."""
+    """Glob patterns for everything that the command may write, replace or delete in the folder."""
 
     def is_in(self, folder: Path) -> bool:
         return bool(self.marker and (folder / self.marker).exists())
@@ -61,11 +64,12 @@ _OWNERS = (REWARD_MODEL, PPO_RUN)
 
 
 def check(folder: Path, output: Output, inputs: Iterable[str | Path] = ()) -> None:
-    """Refuses a folder in which writing `output` would destroy something else. Changes nothing."""
+    """Raises an error if writing `output` to the folder would destroy other files. It changes nothing on disk."""
     for other in _OWNERS:
         require(other is output or not other.is_in(folder), f"{folder} holds {other.title}. Choose another folder")
     keep_inputs(inputs, lambda path: output.covers(folder, path))
-    # A kill during the last renames of a first save leaves some of a model's files, and the rest in `.saving`.
+    # If a first save was killed during its final renames, some of the model's files are in the folder and the rest are
+    # still in `.saving`. Those files are ours, so they may be replaced.
     if not output.is_in(folder) and not (output.marker and (folder / ".saving" / output.marker).exists()):
         found = sorted({path.name for name in output.names for path in folder.glob(name)})
         require(
@@ -85,7 +89,7 @@ def keep_inputs(inputs: Iterable[str | Path], is_replaced: Callable[[Path], bool
 
 @contextmanager
 def claim(folder: Path, output: Output, inputs: Iterable[str | Path] = ()) -> Iterator[None]:
-    """Keeps other processes from claiming the folder until the block ends. Its owner may claim it again meanwhile."""
+    """Locks and checks an output folder until the block ends. The thread that holds it may claim it again."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -98,7 +102,7 @@ def claim(folder: Path, output: Output, inputs: Iterable[str | Path] = ()) -> It
 
 @contextmanager
 def claim_model(folder: Path, overwrite: bool, flag: str, inputs: Iterable[str | Path] = ()) -> Iterator[None]:
-    """`flag` is how the user allows an earlier reward model to be replaced."""
+    """Claims a folder for a reward model. `flag` names the overwrite flag to suggest if the folder already has one."""
     with claim(folder, REWARD_MODEL, inputs):
         require(
             overwrite or not (folder / CONFIG_FILE).exists(),
@@ -108,7 +112,7 @@ def claim_model(folder: Path, overwrite: bool, flag: str, inputs: Iterable[str |
 
 
 def check_file(path: Path, inputs: Iterable[str | Path] = ()) -> None:
-    """Refuses to write a single file over an input, or over a part of a run or a model."""
+    """Raises an error if writing to `path` would replace an input, or a file that belongs to a run or a model."""
     keep_inputs(inputs, lambda given: given.resolve() == path.resolve())
     for folder in path.resolve().parents:
         for owner in filter(lambda owner: owner.is_in(folder), _OWNERS):

@@ -1,4 +1,4 @@
-"""Where our log lines go, in a command and in its Ray actors. Nothing goes to a library's makers."""
+"""Sets up logging for a command and its Ray actors, and lists the variables that turn off libraries' telemetry."""
 
 import logging
 import os

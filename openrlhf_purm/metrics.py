@@ -1,4 +1,4 @@
-"""The statistics of an evaluation."""
+"""Statistics for evaluating a reward model."""
 
 import math
 from typing import Any
@@ -9,12 +9,15 @@ from torch import Tensor
 
 
 def wins(gap: Tensor) -> Tensor:
-    """1 where the gap is positive and 0 where it is negative. A tie counts as half right."""
+    """Returns 1 where the gap is positive, 0 where it is negative, and ½ for a tie."""
     return (gap.sign() + 1) / 2
 
 
 def interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
-    """A 95% bootstrap interval for the mean. It resamples whole groups, since pairs that share a prompt go together."""
+    """Returns a 95% bootstrap interval for the mean of `values`.
+
+    Whole groups are resampled, because pairs that share a prompt are not independent.
+    """
     _, index, counts = groups.unique(return_inverse=True, return_counts=True)
     sums = torch.zeros(len(counts), dtype=torch.float64).index_add(0, index, values.double())
     if len(counts) < 2:
@@ -32,7 +35,7 @@ def interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
 
 
 def accuracy(correct: Tensor, longer: Tensor, groups: Tensor) -> dict[str, Any]:
-    """The accuracy with its interval, beside that of always choosing the longer response."""
+    """Returns the accuracy and its interval, and compares it with always choosing the longer response."""
     return {
         "pairs": len(correct),
         "accuracy": float(correct.mean()),
@@ -43,7 +46,7 @@ def accuracy(correct: Tensor, longer: Tensor, groups: Tensor) -> dict[str, Any]:
 
 
 def calibration_error(probability: Tensor, bins: int = 10) -> float:
-    """The mean distance between confidence and accuracy, over equal bins of confidence from ½ to 1."""
+    """The expected calibration error: the mean gap between confidence and accuracy, in equal bins from ½ to 1."""
     confidence = torch.maximum(probability, 1 - probability)
     index = ((confidence - 0.5) * 2 * bins).long().clamp(max=bins - 1)
     excess = torch.zeros(bins).index_add(0, index, confidence - wins(probability - 0.5))
@@ -51,7 +54,7 @@ def calibration_error(probability: Tensor, bins: int = 10) -> float:
 
 
 def auroc(familiar: Tensor, foreign: Tensor) -> float:
-    """The chance that a foreign sample has the higher value."""
+    """The probability that a random `foreign` value exceeds a random `familiar` one. A tie counts as half."""
     ordered, foreign = familiar.double().sort().values, foreign.double().contiguous()
     below = torch.searchsorted(ordered, foreign) + torch.searchsorted(ordered, foreign, right=True)
     return float(below.double().mean() / 2 / len(ordered))
@@ -63,6 +66,6 @@ def correlation(first: Tensor, second: Tensor) -> float | None:
 
 
 def coverage(correct: Tensor, uncertainty: Tensor) -> dict[str, float]:
-    """Accuracy on the share of pairs that is least uncertain."""
+    """Returns the accuracy on the least uncertain 100%, 75%, 50% and 25% of the pairs."""
     ordered = correct[uncertainty.argsort(stable=True)]
     return {f"{share}%": float(ordered[: math.ceil(len(ordered) * share / 100)].mean()) for share in (100, 75, 50, 25)}

@@ -1,6 +1,6 @@
 """Train, calibrate, evaluate and compare reward models in Python, with no flags or files.
 
-`pairs` is a `datasets.Dataset`, a pandas table or a list of dictionaries, in any layout that a file may have. It may
+`pairs` is a `datasets.Dataset`, a pandas DataFrame or a list of dictionaries, in any supported data layout. It may
 also be a file's path. Other keywords name its columns, as the `--data` flags do: `chosen_key="better"`.
 """
 
@@ -46,9 +46,10 @@ def train(
     test: Any = None,
     **columns: Any,
 ) -> RewardModel:
-    """A new, calibrated reward model, as `purm train` makes it. `model` is a backbone, or a reward model to go on from.
+    """Trains and calibrates a new reward model, as `purm train` does.
 
-    The model's accuracy on `test`, which is held-out pairs, goes into its card.
+    `model` is a pretrained backbone, or a reward model to continue training from. `test` is a set of held-out pairs,
+    and the accuracy on it is recorded in the model card.
     """
     source = _source(pairs, columns)
     with TemporaryDirectory() as folder:
@@ -73,19 +74,25 @@ def train(
 
 
 def calibrate(model: Model, pairs: Any, *, most_pairs: int = 20_000, **columns: Any) -> RewardModel:
-    """The same model with an uncertainty, as `purm calibrate` gives it. The one that was passed stays as it is."""
+    """Returns a calibrated copy of the model, which can report an uncertainty, as `purm calibrate` does.
+
+    The model that was passed in is not changed.
+    """
     calibrated = copy.copy(model) if isinstance(model, RewardModel) else RewardModel.from_pretrained(model)
     calibrate_on(calibrated, _source(pairs, columns), most_pairs)
     return calibrated
 
 
 def evaluate(model: Model, pairs: Any, **columns: Any) -> dict[str, Any]:
-    """The figures of `purm eval --json`."""
+    """Evaluates a model on pairs, and returns the metrics that `purm eval --json` prints."""
     return compare({"model": model}, pairs, **columns)["model"]
 
 
 def compare(models: Mapping[str, Model], pairs: Any, **columns: Any) -> dict[str, dict[str, Any]]:
-    """Each model's figures. All but the first have a `lead` in accuracy over the first, with a paired interval."""
+    """Evaluates several models on the same pairs, and returns each model's metrics under its name.
+
+    Every model after the first also has `lead`, its accuracy minus the first model's, with a paired 95% interval.
+    """
     tally = Tally()
     found = evaluation.compare(RewardModels.load(models), list(_source(pairs, columns).read(tally)))
     log.info(tally.reading)
@@ -93,6 +100,7 @@ def compare(models: Mapping[str, Model], pairs: Any, **columns: Any) -> dict[str
 
 
 def _source(pairs: Any, columns: Mapping[str, Any]) -> PairSource:
-    if not logging.getLogger("openrlhf_purm").hasHandlers():  # Or what was dropped would go unsaid.
+    # Without a handler, the user would not be told which rows were dropped.
+    if not logging.getLogger("openrlhf_purm").hasHandlers():
         log_to_stderr()
     return PairSource.of(pairs, Columns(**columns))

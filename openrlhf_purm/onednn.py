@@ -1,4 +1,7 @@
-"""Runs fp32 linear layers through oneDNN on a CPU with AVX-512, which torch's default, MKL, does not use on AMD's."""
+"""Runs fp32 linear layers through oneDNN on CPUs with AVX-512.
+
+Torch's default library, MKL, does not use AVX-512 on AMD CPUs.
+"""
 
 import os
 from collections.abc import Callable
@@ -12,18 +15,18 @@ from torch.overrides import TorchFunctionMode
 
 AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 FASTER = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
-"""Without AVX-512, MKL is a tenth faster."""
+"""Whether to use oneDNN. Without AVX-512, MKL is about 10% faster."""
 
-# Each new batch size compiles a kernel of about 1 MiB, and torch and oneDNN would each keep a thousand of them.
+# Each new batch size compiles a kernel of about 1 MiB. By default, torch and oneDNN each cache about 1,000 kernels.
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 MIN_ROWS = 32
-"""Below this, rearranging the weights costs more than it saves."""
+"""With fewer input rows than this, reordering the weights for oneDNN takes more time than it saves."""
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, with the same gradients."""
+    """A replacement for `F.linear` that uses oneDNN where that is faster. The gradients are the same."""
     small = states.numel() < MIN_ROWS * states.shape[-1] or min(weight.shape) == 1
     if small or not _serves(states) or torch.is_autocast_enabled("cpu"):
         return F.linear(states, weight, bias)
@@ -34,7 +37,7 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def fast_linears(model: Any) -> AbstractContextManager[Any]:
-    """Sends a transformers model's linear layers to `linear`."""
+    """Returns a context in which a transformers model's linear layers run through `linear`."""
     return _Redirect() if _serves(model) else nullcontext()
 
 
@@ -46,7 +49,8 @@ def _product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
 
 
-# torch.compile can lower oneDNN's operator only for weights that it has frozen, so it is kept from looking inside.
+# torch.compile can lower oneDNN's operator only for frozen weights. Wrapping it as a custom operator stops
+# torch.compile from tracing into it.
 _opaque_product = torch.library.custom_op("purm::linear", _product, mutates_args=())
 _opaque_product.register_fake(lambda states, weight, bias=None: F.linear(states, weight, bias))
 

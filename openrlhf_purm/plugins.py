@@ -1,4 +1,4 @@
-"""Runs the Python files that a user names. A checkpoint never names one."""
+"""Loads the Python files that a user passes as plugins. A checkpoint can never cause one to be loaded."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 from openrlhf_purm.errors import require
 
 PLUGINS = "PURM_PLUGINS"
-"""The variable that lists plugin files. Being in the environment, it reaches Ray's actors too."""
+"""The environment variable that lists the plugin files. Ray's actors inherit it, so they load the same plugins."""
 
 
 def add_plugin(path: str) -> None:

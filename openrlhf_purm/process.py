@@ -7,12 +7,16 @@ import sys
 
 
 def exit_on_sigterm() -> None:
-    """So that scratch files are removed and child processes ended, as after Ctrl-C."""
+    """Turns SIGTERM into SystemExit, so that temporary files and child processes are cleaned up as after Ctrl-C."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each layer's tensors back to the kernel and fault them in again, at a sixth of a CPU's time."""
+    """Tells glibc to keep freed memory for reuse.
+
+    By default it returns each layer's tensors to the kernel and then page-faults them in again, which takes about a
+    sixth of the time on a CPU.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)

@@ -1,4 +1,7 @@
-"""Named classes that a plugin can add to. The keyword-only arguments of each one's `__init__` are its options."""
+"""A registry of classes by name, which plugins can extend.
+
+The keyword-only arguments of a class's `__init__` are its options.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,7 +15,7 @@ T = TypeVar("T")
 
 class Registry(dict[str, type[T]], Generic[T]):
     def __init__(self, flag: str, options_flag: str, entries: Mapping[str, type[T]]) -> None:
-        """The two flags are how users name an entry and its options, and go into error messages."""
+        """`flag` selects an entry on the command line, and `options_flag` sets its options. Errors quote both."""
         super().__init__(entries)
         self.flag, self.options_flag = flag, options_flag
 
@@ -39,14 +42,16 @@ class Registry(dict[str, type[T]], Generic[T]):
         return {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
 
     def resolve(self, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Every option of an entry, given or not, so that what is saved does not depend on later defaults."""
+        """Returns all of an entry's options with defaults filled in, so that a saved model is unaffected if they
+        change."""
         resolved = self.defaults(name)
         for key, value in options.items():
             known = ", ".join(resolved) or "none"
             require(key in resolved, f"{self.options_flag}: {name} has no option `{key}`. It has: {known}")
             kind = type(resolved[key])
             require(
-                kind in (bool, int, float, str), f"{name}'s option `{key}` needs a number, text or bool as its default"
+                kind in (bool, int, float, str),
+                f"the default of {name}'s option `{key}` must be a number, a string or a bool",
             )
             try:
                 resolved[key] = {"true": True, "false": False}[str(value).lower()] if kind is bool else kind(value)
@@ -57,7 +62,7 @@ class Registry(dict[str, type[T]], Generic[T]):
         return resolved
 
     def build(self, name: str, options: Mapping[str, Any], *arguments: Any) -> T:
-        """An entry raises `ValueError` for an option that is out of its range."""
+        """Constructs an entry. A `ValueError` from its constructor is reported to the user as an invalid option."""
         try:
             return self.find(name)(*arguments, **self.resolve(name, options))
         except UserError:
