@@ -1,4 +1,4 @@
-"""One file a method, and their registry."""
+"""The registry of reward modelling methods. Each method has its own file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +41,7 @@ def uses_language_loss(name: str) -> bool:
 
 
 def _head(name: str) -> str:
-    """GRM adds a loss and no head: `grm` has BT's head, and `grm-bnrm` has BNRM's."""
+    """Returns the name of the head that a method uses. GRM only adds a loss: `grm` uses `bt`, and `grm-X` uses `X`."""
     return "bt" if name == "grm" else name.removeprefix("grm-")
 
 

@@ -1,4 +1,4 @@
-"""What every method is: a head on the pooled hidden state, and a loss."""
+"""The base class of methods. A method is a head on the pooled hidden state, together with a loss."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -15,7 +15,7 @@ from openrlhf_purm.onednn import linear
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a head says about n samples, in its own raw units."""
+    """A head's output for n samples, in raw (not standardised) units."""
 
     mean: Tensor
     """[n] The reward."""
@@ -40,16 +40,16 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Labels:
-    """What the data says about n pairs."""
+    """The training targets and metadata of n pairs."""
 
     target: Tensor
-    """[n] The probability that the chosen response is the better: 1, unless the method made the pair or its label."""
+    """[n] The probability that the chosen response is better. It is 1 unless the method made the pair or its label."""
     margin: Tensor
-    """[n] How much better, where the data has ratings."""
+    """[n] How much better the chosen response is, if the data has ratings."""
     lengths: Tensor
-    """[n, 2] Tokens in the chosen and the rejected sample."""
+    """[n, 2] The number of tokens in the chosen and in the rejected sample."""
     index: Tensor
-    """[n] Each pair's place in the training data."""
+    """[n] Each pair's index in the training data."""
 
     def __getitem__(self, index: Any) -> Self:
         return type(self)(*(column[index] for column in vars(self).values()))
@@ -59,41 +59,42 @@ class Method(nn.Module):
     """A head and its loss. The keyword arguments of `__init__` are its `--rm.options`."""
 
     frozen_lr: ClassVar[float] = 1e-3
-    """The default learning rate on a frozen backbone's standardised states."""
+    """The default learning rate when the backbone is frozen and the head trains on standardised hidden states."""
     teacher: ClassVar[str | None] = None
-    """A method that is trained first, and whose probabilities become this one's targets."""
+    """The name of a method to train first. Its preference probabilities become this method's targets."""
     needs_margin: ClassVar[bool] = False
     backbones: int = 1
-    """How many backbones feed the head. Their states come side by side."""
+    """The number of backbones that feed the head. Their hidden states are concatenated."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
 
     def forward(self, hidden: Tensor) -> Prediction:
-        """Reads pooled hidden states, [n, width] in fp32."""
+        """Computes the prediction from pooled hidden states, which are [n, width] in fp32."""
         raise NotImplementedError
 
     def log_prob(self, chosen: Prediction, rejected: Prediction) -> Tensor:
-        """log p(chosen ≻ rejected) = log S(Δ)"""
+        """log p(chosen ≻ rejected) = log S(Δ), where S is the sigmoid and Δ the difference between the two rewards."""
         return F.logsigmoid(chosen.mean - rejected.mean)
 
     def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:
-        """The loss of each pair, or of them all, before the regularizer. By default it is the cross-entropy."""
+        """Returns the loss per pair or for the batch, without the regularizer. The default is the cross-entropy."""
         return -torch.lerp(self.log_prob(rejected, chosen), self.log_prob(chosen, rejected), labels.target)
 
     def augment(self, pairs: Iterator[Pair], rng: Random) -> Iterator[Pair]:
-        """The pairs to train on."""
+        """Returns the pairs to train on. Override it to add synthetic pairs."""
         return pairs
 
     def finish(self, hidden: Tensor) -> None:
-        """Sees the training samples once training is over."""
+        """A hook that is called after training, with the hidden states of the training samples."""
 
     def linear_weights(self) -> Tensor | None:
-        """[width] w, if the reward is wᵀh plus a constant. `purm export` needs it."""
+        """Returns w, [width], if the reward is wᵀh plus a constant, and otherwise None. `purm export` needs it."""
         return None
 
     def objective(self, hidden: Tensor, labels: Labels) -> Tensor:
-        """What training minimises, given [n, 2, width] hidden states with the chosen sample's first."""
+        """Returns the total training loss for [n, 2, width] hidden states, with the chosen sample first in each
+        pair."""
         prediction = self(hidden.flatten(0, 1))
         loss = self.loss(prediction[0::2], prediction[1::2], labels).mean()
         return loss if prediction.regularizer is None else loss + prediction.regularizer.mean()
@@ -112,7 +113,7 @@ def preference_loss(gap: Tensor, target: Tensor) -> Tensor:
 
 
 def zero_linear(inputs: int, outputs: int, bias: bool = False) -> Linear:
-    """A last layer that starts with no opinion, so that nothing random has to be unlearned."""
+    """Returns a linear layer initialised to zero, so that training does not have to undo a random initial reward."""
     layer = Linear(inputs, outputs, bias=bias)
     with torch.no_grad():
         for parameter in layer.parameters():

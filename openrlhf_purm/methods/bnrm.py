@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from openrlhf_purm.methods.base import Linear, Method, Prediction
 
 FLOOR = 1e-6
-"""A mean's lower bound. It is the ReLU, kept above zero so that the KL is finite."""
+"""The lower bound of a Weibull mean. Clamping to it acts as a ReLU, but stays above zero so that the KL is finite."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def reward_variance(theta: Weibull, phi: Weibull) -> Tensor:
 class BNRM(Method):
     """r = θᵀΦ + b, with a sample's factors θ and their weights Φ both Weibull.
 
-    Training samples r, and minimises −log S(r₁ − r₂) + η · (KL(θ) + KL(Φ)), each KL averaged over the factors and
-    taken to the prior Gamma(`alpha`, `beta`). Inference uses the means.
+    Training draws r at random and minimises −log S(r₁ − r₂) + η · (KL(θ) + KL(Φ)). Each KL is to the prior
+    Gamma(`alpha`, `beta`), and is averaged over the factors. Inference uses the means.
     """
 
     frozen_lr = 1e-4

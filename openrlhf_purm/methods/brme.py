@@ -8,9 +8,10 @@ from openrlhf_purm.methods.base import Labels, Method, Prediction, zero_linear
 
 
 class BRME(Method):
-    """Gaussian heads regress ±10(p − ½), where p is a trained BT model's, each head on its own share of the pairs.
+    """Several Gaussian heads regress on ±10(p − ½), where p is a trained Bradley–Terry model's preference probability.
 
-    The nominal head is the one with the least σ, and r = `nominal` · its mean + (1 − `nominal`) · the least mean.
+    Each head trains on its own share of the pairs. The nominal head is the one with the smallest σ, and r = `nominal` ·
+    (that head's mean) + (1 − `nominal`) · (the smallest mean of any head).
     """
 
     teacher = "bt"
@@ -28,7 +29,7 @@ class BRME(Method):
         return Prediction(reward, hidden, std, parts=torch.stack([means, stds], dim=2))
 
     def log_prob(self, chosen: Prediction, rejected: Prediction) -> Tensor:
-        """Δ = 20(p − ½) has the slope of a logit at p = ½ when it is divided by 5."""
+        """log S(Δ / 5). The heads learn Δ = 20(p − ½), and logit(p) ≈ 4(p − ½) near p = ½, so Δ / 5 ≈ logit(p)."""
         return F.logsigmoid((chosen.mean - rejected.mean) / 5)
 
     def loss(self, chosen: Prediction, rejected: Prediction, labels: Labels) -> Tensor:

@@ -9,10 +9,11 @@ from openrlhf_purm.methods.base import Labels, Method, Prediction, preference_lo
 
 
 class Heads(Method):
-    """Linear heads on one backbone, each trained on its own bootstrap sample of the pairs, then standardised.
+    """Several linear heads on one backbone. Each trains on its own bootstrap sample of the pairs and is standardised.
 
-    The reward is their `mean`, their `worst`, or with `variance` their mean − 0.5 · their variance. It is then put
-    back on the members' average scale, so that S(Δ) is still a probability.
+    `combine` chooses the reward: `mean` is the heads' mean, `worst` their minimum, and `variance` their mean − 0.5 ·
+    their variance. The result is multiplied by the heads' average scale, so that S(Δ) still estimates the preference
+    probability.
     """
 
     shift: Tensor
@@ -55,7 +56,7 @@ class Heads(Method):
 
 
 class Ensemble(Heads):
-    """The same, with a backbone for each member. No weight and no loss is shared."""
+    """Like `Heads`, but each member has its own backbone, so the members share no weights."""
 
     def __init__(self, width: int, *, members: int = 5, combine: str = "mean") -> None:
         super().__init__(width, members=members, combine=combine)
@@ -64,5 +65,8 @@ class Ensemble(Heads):
 
 @cache
 def _bootstrap_counts(members: int) -> Tensor:
-    """How often each member's sample holds each pair: Poisson(1), and the same in every epoch and on every rank."""
+    """Returns how many times each pair appears in each member's bootstrap sample, drawn from Poisson(1).
+
+    The seed is fixed, so the counts are the same in every epoch and on every rank. Pair i uses row i mod 65,521.
+    """
     return torch.poisson(torch.ones(65_521, members), torch.Generator().manual_seed(0))

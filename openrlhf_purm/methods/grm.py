@@ -1,4 +1,4 @@
-"""GRM, which keeps a reward model's backbone a language model (Yang et al. 2024). It goes with any head."""
+"""GRM (Yang et al. 2024): a language modelling loss that regularises the backbone. It works with any head."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ WEIGHT, BETA = 0.01, 0.1
 
 
 class LanguageLoss(nn.Module):
-    """The loss is (1 − 0.01) · the head's + 0.01 · −log S(0.1 · Σ log π(chosen)), through the fixed output layer."""
+    """loss = 0.99 · (the head's loss) − 0.01 · log S(0.1 · Σ log π(chosen)), where π uses the frozen output layer."""
 
     output_layer: Tensor
 
@@ -21,8 +21,8 @@ class LanguageLoss(nn.Module):
         self.softcap = softcap
 
     def forward(self, head_loss: Tensor, states: Tensor, tokens: Tensor, lengths: list[int]) -> Tensor:
-        """`states` [T, width] predict `tokens` [T], which are the chosen responses end to end."""
-        # The logits are far larger than anything else here, so each block's are recomputed in the backward pass.
+        """`states` [T, width] predict `tokens` [T], which are the chosen responses concatenated."""
+        # The logits would take most of the memory, so they are computed in blocks and recomputed in the backward pass.
         size = 128 if states.is_cpu else 2048
         blocks = zip(states.split(size), tokens.split(size), strict=True)
         log_probs = torch.cat([checkpoint(self._log_probs, *block, use_reentrant=False) for block in blocks])

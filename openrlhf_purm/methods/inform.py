@@ -9,7 +9,7 @@ from openrlhf_purm.methods.base import Linear, Method, Prediction, zero_linear
 class InfoRM(Method):
     """r = wᵀs with a latent s ~ N(μ(h), diag σ(h)²), and the loss is −log S(Δ) + β · KL(s ‖ N(0, I)).
 
-    Training samples s, and inference uses its mean.
+    Training draws s at random, and inference uses its mean.
     """
 
     def __init__(self, width: int, *, latent: int = 128, beta: float = 0.1) -> None:

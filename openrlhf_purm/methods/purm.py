@@ -11,7 +11,7 @@ from openrlhf_purm.methods.base import Prediction, zero_linear
 from openrlhf_purm.methods.bt import BradleyTerry
 
 MIN_SIGMA, MAX_SIGMA = 1e-3, 2.0
-"""The data barely identifies σ, and the quadrature loses accuracy above this range."""
+"""The bounds on σ. Preference data barely constrains σ, and the quadrature loses accuracy above this range."""
 
 _NODES, _WEIGHTS = hermegauss(32)
 
@@ -25,7 +25,8 @@ def log_expected_sigmoid(mean: Tensor, std: Tensor) -> Tensor:
 class PURM(BradleyTerry):
     """r ~ N(μ, σ²), and the loss is −log E[S(z)] with z ~ N(μ₁ − μ₂, σ₁² + σ₂²).
 
-    A weak prior, `sigma_prior` · (log σ)², keeps σ away from its bounds. The authors' own models are not `bounded`.
+    A weak prior, `sigma_prior` · (log σ)², keeps σ away from its bounds. `bounded` applies the upper bound. It is
+    false for the PURM authors' checkpoints, which were trained without one.
     """
 
     def __init__(self, width: int, *, sigma_prior: float = 0.01, bounded: bool = True) -> None:

@@ -10,10 +10,11 @@ from openrlhf_purm.methods.bt import BradleyTerry
 
 
 class RRM(BradleyTerry):
-    """BT on more pairs, so that what a response looks like counts for nothing unless it answers the prompt.
+    """Bradley–Terry with added pairs, which teach the model that style earns nothing unless it answers the prompt.
 
-    Each pair, or a `share` of them, gains 14 from the four responses of two pairs with other prompts: 8 in which one
-    of its own responses beats a foreign one, and 6 ties between foreign ones.
+    For each pair, or for a fraction `share` of them, four responses are taken from two pairs with other prompts. They
+    give 14 new pairs: 8 in which one of the pair's own responses beats a borrowed one, and 6 ties between borrowed
+    ones.
     """
 
     def __init__(self, width: int, *, share: float = 1.0) -> None:
