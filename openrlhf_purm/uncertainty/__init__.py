@@ -1,4 +1,4 @@
-"""One file for each kind of u, their registry, and the calibration that they read."""
+"""The registry of uncertainty measures, and the calibration that they use. Each measure has its own file."""
 
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.registry import Registry

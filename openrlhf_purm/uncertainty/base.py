@@ -1,4 +1,4 @@
-"""What every kind of uncertainty is."""
+"""The base class of uncertainty measures."""
 
 from typing import ClassVar
 
@@ -10,27 +10,28 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 
 
 class Uncertainty:
-    """Says how little the model knows of each sample. The keyword-only arguments of `__init__` are its options.
+    """Measures how uncertain the reward model is about each sample.
 
-    One that follows a run keeps what it has seen in `state`, which is saved and restored with the run.
+    The keyword-only arguments of `__init__` are its options. A measure that depends on earlier training steps keeps its
+    statistics in `state`, which is saved and restored with the run.
     """
 
     default_weight: ClassVar[float] = 1.0
     needs_run: ClassVar[bool] = False
-    """Whether it says nothing until it has seen some training steps."""
+    """Whether u is meaningless until some training steps have been observed, so that it cannot score a file."""
 
     def __init__(self, calibration: Calibration) -> None:
         self.calibration = calibration
         self.state: dict[str, Tensor] = {}
         self.unit = 1.0
-        """The raw u that counts as 1 when rewards are standardised."""
+        """The raw u is divided by this, unless --penalty.raw_units is set."""
 
     def __call__(self, prediction: Prediction) -> Tensor:
-        """[n] The raw u of each sample. Changes nothing."""
+        """Returns the raw u of each sample, [n]. It must not change the state."""
         raise NotImplementedError
 
     def observe(self, prediction: Prediction) -> None:
-        """Takes in one step's rollouts, after they have been rewarded."""
+        """Updates the state with one step's rollouts, after their rewards have been computed."""
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.state = state

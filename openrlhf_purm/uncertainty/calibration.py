@@ -1,4 +1,7 @@
-"""What a model remembers of its training data: the reference for rewards and for every uncertainty."""
+"""Statistics of a model on its training data, used to standardise rewards and to compute every uncertainty.
+
+The distinct samples that they are computed on are called the reference population.
+"""
 
 import hashlib
 from dataclasses import dataclass, fields
@@ -25,15 +28,18 @@ class Calibration:
     posterior_root: Tensor
     """[D, D] W, such that WᵀW = H⁻¹ for the Hessian H of the last layer's loss."""
     typical_posterior: Tensor
-    """The population's mean of √(zᵀH⁻¹z)."""
+    """The mean of √(zᵀH⁻¹z) over the reference population, where z is a sample's centred features."""
     population_mean: Tensor
     """[n] The raw reward of each distinct sample."""
     population_std: Tensor | None = None
-    """[n] Its standard deviation, where the method has one."""
+    """[n] The standard deviation of each sample's reward, if the method predicts one."""
 
     @classmethod
     def fit(cls, samples: Prediction, pairs: Tensor, probabilities: Tensor) -> Self:
-        """From predictions for distinct samples, [m, 2] indices of each pair's two, and its p(chosen ≻ rejected)."""
+        """Computes the statistics from the predictions for the distinct samples.
+
+        `pairs` [m, 2] indexes each pair's chosen and rejected sample, and `probabilities` [m] is p(chosen ≻ rejected).
+        """
         mean, features = samples.mean.cpu(), samples.features.cpu()
         if not (mean.isfinite().all() and features.isfinite().all()):
             raise UserError("the model gives NaN or infinity on its training data. Try a lower --adam.lr")
@@ -62,8 +68,9 @@ class Calibration:
 
     @cached_property
     def fingerprint(self) -> str:
-        """It stands for the whole model, since other weights or data give other rewards on the training samples."""
-        parts = [self.population_mean, self.centre, self.posterior_root.diagonal()]  # A repair changes only the last.
+        """A hash that identifies the model. Other weights or data would give other rewards on the training samples."""
+        # A repair changes only `posterior_root`, so that must be part of the hash.
+        parts = [self.population_mean, self.centre, self.posterior_root.diagonal()]
         return hashlib.sha256(torch.cat(parts).numpy().tobytes()).hexdigest()[:32]
 
     def standardize(self, reward: Tensor) -> Tensor:
@@ -79,7 +86,13 @@ class Calibration:
 
 
 def _inverse_root(matrix: Tensor, count: int) -> Tensor:
-    """W with WᵀW = (matrix + τI)⁻¹. The ridge τ is worth a tenth of an observation for each dimension."""
+    """Returns W with WᵀW = (matrix + τI)⁻¹, for a [D, D] matrix that was estimated from `count` observations.
+
+    The ridge is τ = mean(diag(matrix)) · (0.1 · D / count + 1e-4). One observation contributes mean(diag(matrix)) /
+    count to an average diagonal entry, so the first term equals 0.1 · D extra observations spread evenly over all
+    directions. It keeps the inverse bounded in directions that the data does not cover, and fades as the data grows.
+    The second term keeps the matrix well conditioned however large `count` is.
+    """
     identity = torch.eye(len(matrix), dtype=matrix.dtype)
     ridge = matrix.diagonal().mean() * (0.1 * len(matrix) / count + 1e-4)
     return torch.linalg.solve_triangular(

@@ -1,4 +1,4 @@
-"""Each sample's part in moving the policy to where the data is thin."""
+"""Drift: how much each sample pulls the policy further in the direction in which it has already moved."""
 
 import torch
 from torch import Tensor
@@ -9,12 +9,14 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 
 
 class Drift(Uncertainty):
-    """u = zᵀΣ⁻¹m, the gradient of ½ mᵀΣ⁻¹m.
+    """u = zᵀΣ⁻¹m, the derivative of ½ mᵀΣ⁻¹m in the direction of z.
 
-    z is the centred input of the last layer, Σ its covariance over the reference population, and m its running mean
-    over rollouts. u is signed. Its mean over a step is about the policy's squared distance from the centre, in
-    standard deviations. z is centred on the run's first `drift_origin` rollouts, or with none on the reference.
-    Each step moves m by `drift_rate` of the way to its own mean.
+    z is the centred input of the last layer, Σ is its covariance over the reference population, and m is its running
+    mean over rollouts. u can be negative. Its mean over a step is about the policy's squared distance from the centre,
+    in standard deviations.
+
+    The centre is the mean of the run's first `drift_origin` rollouts, or of the reference population if that option is
+    0. Each later step updates m ← (1 − `drift_rate`) · m + `drift_rate` · (the step's mean z).
     """
 
     default_weight = 0.0125
@@ -49,7 +51,10 @@ class Drift(Uncertainty):
 
 
 def distance(calibration: Calibration, prediction: Prediction) -> float:
-    """√(mᵀΣ⁻¹m) for the mean m of these samples. Leaving out each sample's product with itself removes the noise."""
+    """Estimates √(mᵀΣ⁻¹m), the Mahalanobis distance of these samples' mean m from the reference population's mean.
+
+    Each sample's product with itself is left out, which removes the upward bias that sampling noise gives mᵀΣ⁻¹m.
+    """
     z = (prediction.features - calibration.centre) @ calibration.covariance_root.T
     squared = (z.sum(0).square().sum() - z.square().sum()) / max(1, len(z) * (len(z) - 1))
     return float(squared.clamp(min=0).sqrt())

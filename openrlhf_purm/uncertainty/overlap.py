@@ -22,11 +22,11 @@ def bhattacharyya(mean1: Tensor, std1: Tensor, mean2: Tensor, std2: Tensor) -> T
 
 
 class Overlap(Uncertainty):
-    """u = the mean BC with a population, between 0 and 1.
+    """u = the mean Bhattacharyya coefficient (BC) between a sample and a population. It lies between 0 and 1.
 
-    The population is the last `window` rollouts, or the stored one if `window` is 0. BC is ∫ √p √q, so the population
-    enters only through Σ √q, which is kept on a grid: the cost does not grow with it. The few distributions that are
-    too narrow or too far out for the grid are compared one by one.
+    The population is the last `window` rollouts, or the reference population if `window` is 0. Because BC = ∫ √p √q,
+    only the sum Σ √q over the population is needed. That sum is stored on a grid, so the cost does not grow with the
+    population. The few distributions that are too narrow for the grid, or lie outside it, are compared one by one.
     """
 
     default_weight = 10.0
@@ -80,7 +80,7 @@ class Overlap(Uncertainty):
         self.misfits = misfits[:, int((~self._fits(gone)).sum()) :]
 
     def _fits(self, distributions: Tensor) -> Tensor:
-        """Within these bounds a sum over the grid is within 1e-4 of the integral."""
+        """Returns which distributions the grid resolves. For those, a sum over it is within 1e-4 of the integral."""
         mean, std = distributions
         return (std >= self.spacing) & (mean - 4 * std >= self.grid[0]) & (mean + 4 * std <= self.grid[-1])
 

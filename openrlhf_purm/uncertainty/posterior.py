@@ -10,8 +10,8 @@ from openrlhf_purm.uncertainty.calibration import Calibration
 class Posterior(Uncertainty):
     """u = √(zᵀH⁻¹z), in multiples of its mean over the reference population.
 
-    z is the centred input of the last layer, and H = τI + Σ p(1 − p) · ddᵀ over the training pairs, with
-    d = z(chosen) − z(rejected).
+    z is the centred input of the last layer, and H = τI + Σ p(1 − p) · ddᵀ is the Hessian of the loss over the
+    training pairs, with d = z(chosen) − z(rejected), p = p(chosen ≻ rejected) and a small ridge τ.
     """
 
     def __init__(self, calibration: Calibration) -> None:
