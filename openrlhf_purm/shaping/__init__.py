@@ -1,4 +1,4 @@
-"""One file for each reward shaping, and their registry. A shaping reads only rewards, so it is not an uncertainty."""
+"""The registry of reward shapings. Unlike an uncertainty, a shaping uses only the rewards and not the features."""
 
 from openrlhf_purm.registry import Registry
 from openrlhf_purm.shaping.base import Shaping

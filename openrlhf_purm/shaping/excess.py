@@ -1,4 +1,4 @@
-"""Charges for reward beyond the range in which the model's preferences can be trusted."""
+"""Penalises rewards that rise beyond the range in which the reward model can be trusted."""
 
 import math
 
@@ -9,10 +9,11 @@ from openrlhf_purm.shaping.base import Shaping
 
 
 class Excess(Shaping):
-    """max(0, r − r₀ − t)², where r₀ is the mean reward of a run's first step. That step pays nothing.
+    """The penalty is max(0, r − r₀ − t)², where r₀ is the mean reward of the run's first step, which is not penalised.
 
-    A gain of up to t = `trusted` standard deviations counts in full, and each further gain for less, so that with a
-    weight of λ the shaped reward is highest at r₀ + t + 1/(2λ). Outside a run, r₀ is the training data's mean.
+    A gain of up to t = `trusted` standard deviations counts in full, and any further gain counts for less and less.
+    With a weight of λ, the shaped reward peaks at r = r₀ + t + 1/(2λ). Outside a run, r₀ is the mean reward on the
+    training data.
     """
 
     default_weight = 0.2

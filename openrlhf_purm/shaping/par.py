@@ -9,7 +9,7 @@ from openrlhf_purm.shaping.base import Shaping
 class PAR(Shaping):
     """Turns r into S(`scale` · (r − r_ref)), where r_ref is the mean reward of the first responses to its prompt.
 
-    Those are the starting policy's if --penalty.reference gives them. A prompt that has not been seen yet gets the
+    If --penalty.reference is set, those responses come from that file. A prompt that has not been seen yet gets the
     mean r_ref of those that have.
     """
 
