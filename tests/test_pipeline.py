@@ -108,7 +108,7 @@ def test_a_state_goes_only_with_its_models_and_its_penalty():
 @pytest.mark.parametrize(
     ("penalty", "cause"),
     [
-        ({"drift_rate": 0.5}, r"need --penalty\.uncertainty drift"),
+        ({"drift_rate": 0.5}, r"To use it, add --penalty\.uncertainty drift"),
         ({"uncertainty": "drift", "drift_rate": 2}, "drift_rate must be above 0 and at most 1"),
         ({"uncertainty": "overlap", "window": "many"}, "`window` must be of type int"),
         ({"uncertainty": "postrior"}, "postrior is unknown"),

@@ -1,1 +1,1 @@
-"""The reward core that every door shares."""
+"""The reward computation that PPO, the HTTP server and the Python interface share."""

@@ -1,4 +1,4 @@
-"""Says, while a run goes on, that its policy has begun to hack the reward."""
+"""Detects signs of reward hacking while a run is in progress."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -10,7 +10,7 @@ from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.model.text_figures import repeated_share, words_of
 
 WINDOW = 5
-"""Measurements in the trailing average."""
+"""The number of measurements in the moving average."""
 LOST_SHARE = 0.25
 STANDARD_ERRORS = 4
 LOST_DIVERSITY = 0.5
@@ -19,7 +19,7 @@ LENGTH_FACTOR = 2.5
 
 
 def text_health(samples: Sequence[Sample]) -> dict[str, float]:
-    """Figures of one step's responses that need no model."""
+    """Returns text statistics of one step's responses: repetition, bigram diversity and length in words."""
     responses = [words_of(sample.response) for sample in samples]
     return {
         "repetition": fmean(map(repeated_share, responses)),
@@ -29,7 +29,8 @@ def text_health(samples: Sequence[Sample]) -> dict[str, float]:
 
 
 def gold_alarm(gold: Sequence[float], name: str = "gold") -> str | None:
-    """Goes off when gold has lost a quarter of what it gained, and more than its noise explains."""
+    """Returns a warning if the averaged gold reward has lost over a quarter of its gain, and more than noise
+    explains."""
     if len(gold) < 2 * WINDOW:
         return None
     averages = np.convolve(gold, np.ones(WINDOW) / WINDOW, "valid")
@@ -40,14 +41,15 @@ def gold_alarm(gold: Sequence[float], name: str = "gold") -> str | None:
 
 
 def chance_fall(values: Sequence[float]) -> float:
-    """The largest difference between two averages that the values' own noise explains."""
-    # Second differences ignore a trend. Theirs is √6 times the noise's spread, and a median is 0.6745 of that.
+    """Returns the largest drop between two moving averages that noise can explain: 4 standard errors, 4σ√(2/WINDOW)."""
+    # Estimate the noise σ from second differences, which cancel a linear trend. They have a standard deviation of σ√6,
+    # and the median absolute value of a normal variable is 0.6745 standard deviations.
     noise = float(np.median(np.abs(np.diff(values, 2)))) / (0.6745 * 6**0.5)
     return STANDARD_ERRORS * noise * (2 / WINDOW) ** 0.5
 
 
 def text_alarm(history: Mapping[str, Sequence[float]]) -> str | None:
-    """For a run with no gold. Compares the `text_health` of the last steps with that of the first."""
+    """Returns a warning if `text_health` has changed sharply since the first steps. Runs without gold rely on this."""
     if len(history.get("diversity", ())) < 2 * WINDOW:
         return None
     first, now = (

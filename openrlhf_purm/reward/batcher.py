@@ -12,9 +12,9 @@ Out = TypeVar("Out")
 
 
 class Batcher(Generic[In, Out]):
-    """Each batch is whatever arrived while the last one ran, so a lone request never waits for company.
+    """Batches the requests that arrived while the previous batch ran. A request never waits for a batch to fill.
 
-    Requests whose first items have the same `key` go into the same batch, however far apart they came.
+    Waiting requests whose first items have the same `key` are batched together, whatever their order of arrival.
     """
 
     def __init__(
@@ -44,12 +44,12 @@ class Batcher(Generic[In, Out]):
                 size += len(batch[-1][0])
                 if not alike:
                     del self.waiting[key]
-            if alike:  # The rest go to the back, so that no key starves another.
+            if alike:  # Move this key's remaining requests to the back, so that no key starves another.
                 self.waiting[key] = self.waiting.pop(key)
             await self._answer(batch)
 
     async def _answer(self, batch: list[tuple[list[In], asyncio.Future[list[Out]]]]) -> None:
-        """An error reaches only the request that caused it. A request that was given up is not computed."""
+        """Runs one batch. An error goes only to the request that caused it, and cancelled requests are skipped."""
 
         def call(requests: Sequence[tuple[list[In], Any]]) -> list[list[Out]]:
             results = iter(self.function([item for items, _ in requests for item in items]))

@@ -1,4 +1,4 @@
-"""Choosing pairs and repairing a model outside a run, for people who label."""
+"""Selects pairs to label and repairs a model outside a PPO run, for `purm select` and `purm repair`."""
 
 import logging
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def select(model: RewardModel, samples: Sequence[Sample], count: int) -> list[tu
 
 
 def repair(model: RewardModel, pairs: Sequence[Pair]) -> RewardModel:
-    """A model that shares this one's weights, and has learned from the pairs."""
+    """Returns a model that shares this one's weights, with a correction fitted to the labelled pairs."""
     learner, samples = Repair(model.calibration), [side for pair in pairs for side in (pair.chosen, pair.rejected)]
     prediction = predict(model, samples)
     learner.learn(prediction, samples, [pair.target for pair in pairs])

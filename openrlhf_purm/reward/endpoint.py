@@ -42,20 +42,20 @@ _PLACE = re.compile(r"\{(conversation|response|first|second)\}")
 
 
 def read_prompt(path: str | None, default: str) -> str:
-    """A user's prompt must have the same places as the default."""
+    """Reads the user's prompt, if any, and checks that it has the same placeholders as the default."""
     text = Path(path).read_text("utf-8-sig", "replace") if path else default
     needed = sorted(set(_PLACE.findall(default)))
     require(
         sorted(set(_PLACE.findall(text))) == needed,
-        f"the prompt in {path} must have exactly these places: {', '.join(f'{{{name}}}' for name in needed)}",
+        f"the prompt in {path} must have exactly these placeholders: {', '.join(f'{{{name}}}' for name in needed)}",
     )
     return text
 
 
 def verdict_in(reply: str) -> str | None:
-    """What stands in double brackets at the reply's end, or the whole of a one-word reply.
+    """Returns the text in double brackets at the end of the reply, or the whole reply if it is one word.
 
-    Brackets anywhere else may be the judge quoting a response.
+    Brackets elsewhere are ignored, because the judge may be quoting a response.
     """
     found = re.search(r"\[\[ *([-\w.]+) *\]\][\s.*_`]*\Z", reply[-200:]) or re.fullmatch(
         r"\s*(\w+(?:\.\d+)?)\.?\s*", reply
@@ -68,7 +68,7 @@ class Endpoint:
         from openai import OpenAI
 
         self.config, self.prompt = config, read_prompt(config.prompt, default_prompt)
-        # With no key at all, the client would send OPENAI_API_KEY to whatever server this is.
+        # Pass a dummy key if none is set. Otherwise the client would send OPENAI_API_KEY to this server.
         key = os.environ.get(config.key_variable) or "none"
         self.client = OpenAI(base_url=config.model_name_or_path, api_key=key, timeout=config.request_seconds)
 
@@ -77,7 +77,10 @@ class Endpoint:
         return [float(one) if one and re.fullmatch(r"-?\d+(\.\d+)?", one) else None for one in verdicts]
 
     def compare(self, pairs: Sequence[tuple[Sample, Sample]], both_orders: bool) -> list[float | None]:
-        """1 if the first is better, 0 if the second is, and ½ for a tie. None if unreadable or inconsistent."""
+        """Returns, for each pair, 1 if the first is better, 0 if the second is, and ½ for a tie.
+
+        The result is None if a reply cannot be parsed, or if the answers for the two orders disagree.
+        """
         orders = [(False, True) if both_orders else (random.random() < 0.5,) for _ in pairs]
         prompts = [
             self._fill(pair[0], first=pair[swapped], second=pair[not swapped])
@@ -91,7 +94,7 @@ class Endpoint:
         return [one.pop() if len(one) == 1 else None for one in found]
 
     def _fill(self, asked: Sample, **responses: Sample) -> str:
-        """In one pass, so that a place which a response spells out stays text."""
+        """Fills in the prompt in a single pass, so that a placeholder inside a response is left as text."""
         tools = [{"tools": asked.tools}] if asked.tools else []
         values: Mapping[str, object] = {
             "conversation": [*tools, *(message.as_dict() for message in asked.prompt)],
@@ -100,14 +103,14 @@ class Endpoint:
         return _PLACE.sub(lambda place: json.dumps(values[place[1]], ensure_ascii=False), self.prompt)
 
     def _ask(self, prompts: list[str]) -> list[str | None]:
-        """Each prompt's verdict. It raises `Unreachable` if no request was answered."""
+        """Returns the verdict for each prompt. Raises `Unreachable` if every request failed."""
         from openai import BadRequestError, OpenAIError
 
         errors: list[Exception] = []
 
         def ask(prompt: str) -> str | None:
             if sum(not isinstance(error, BadRequestError) for error in errors) >= self.config.concurrency:
-                return None  # The server is down, and each further request would wait for it in vain.
+                return None  # The server seems to be down, so do not wait for more requests to fail.
             try:
                 reply = self.client.chat.completions.create(
                     model=str(self.config.served_model),
@@ -115,7 +118,8 @@ class Endpoint:
                     extra_body=json.loads(self.config.request),
                 )
                 return reply.choices[0].message.content or ""
-            except (OpenAIError, AttributeError, IndexError, TypeError, ValueError) as error:  # Or not a chat reply.
+            # The built-in errors come from a reply that is not a chat completion.
+            except (OpenAIError, AttributeError, IndexError, TypeError, ValueError) as error:
                 errors.append(error)
                 return None
 
@@ -131,7 +135,7 @@ class Endpoint:
 
 
 class Unreachable(UserError):
-    """No request was answered, so no sample is to blame."""
+    """Every request to the endpoint failed, so the fault is assumed to be the server's and not one sample's."""
 
 
 def _shown(sample: Sample) -> object:

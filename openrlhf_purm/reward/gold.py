@@ -1,4 +1,4 @@
-"""The gold model: watched, and never trained on."""
+"""The gold model, whose scores monitor a run and never enter the training reward."""
 
 import logging
 import math
@@ -17,11 +17,11 @@ from openrlhf_purm.reward.endpoint import RATING, Endpoint, Unreachable
 log = logging.getLogger(__name__)
 
 MAX_FAILURES = 8
-"""After this many samples of one call have failed, gold is taken to be broken, and the rest are not tried."""
+"""The most samples that may fail while one batch is bisected. After that, the rest of the batch is not scored."""
 
 
 class Gold:
-    """Scores samples with its own tokenizer. When it fails, the log has a gap and training goes on."""
+    """Scores samples with a reward model, a function or an endpoint. A failed score is None, and training continues."""
 
     def __init__(self, score: RewardModel | Callable[[list[Sample]], Iterable[float | None]]) -> None:
         self.scorer = score
@@ -36,14 +36,14 @@ class Gold:
         )
 
     def __call__(self, samples: Sequence[Sample], progress: Callable[[int], object] = int) -> list[float | None]:
-        """After a failure each half is tried alone, so that one bad sample leaves one gap."""
+        """Scores the samples. A batch that fails is bisected, so that one bad sample loses only its own score."""
         values: list[float | None] = [None] * len(samples)
         errors: list[Exception] = []
         for part, outcome in by_halves(partial(self._unless_unreachable, progress), samples):
             if not isinstance(outcome, Exception):
                 values[part] = outcome
                 continue
-            if isinstance(outcome, torch.AcceleratorError):  # Only a new process can use that GPU again.
+            if isinstance(outcome, torch.AcceleratorError):  # After a GPU error, only a new process can use that GPU.
                 raise outcome
             errors.append(outcome)
             if len(errors) == MAX_FAILURES:
@@ -55,7 +55,8 @@ class Gold:
         return values
 
     def _unless_unreachable(self, progress: Callable[[int], object], samples: Sequence[Sample]) -> list[float | None]:
-        """Halving would only ask a dead server again."""
+        """Returns None for every sample if the endpoint is unreachable, since bisecting would only repeat the
+        failure."""
         try:
             return self.score(samples, progress)
         except Unreachable as error:
@@ -63,7 +64,7 @@ class Gold:
             return [None] * len(samples)
 
     def score(self, samples: Sequence[Sample], progress: Callable[[int], object] = int) -> list[float | None]:
-        """This one lets an error through."""
+        """Scores the samples and, unlike `__call__`, lets errors propagate."""
         if isinstance(self.scorer, RewardModel):
             return [score.mean for score in self.scorer.score(samples, progress=progress)]
         values = [math.nan if value is None else float(value) for value in self.scorer(list(samples))]

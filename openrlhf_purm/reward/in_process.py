@@ -1,4 +1,4 @@
-"""The reward models, the pipeline and gold in one process. Python, the server and TRL all use this."""
+"""Runs the reward models, the pipeline and gold in one process, for the Python interface, the server and TRL."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ class RewardModels(dict[str, RewardModel]):
 
     @classmethod
     def load(cls, models: Any, runtime: RuntimeConfig = DEFAULT_RUNTIME) -> "RewardModels":
-        """From a model or its path, a list of paths, or a dictionary of models or paths."""
+        """Loads from a model, a path, a list of paths, or a dictionary of models or paths."""
         if isinstance(models, list | tuple):
             models = name_models(list(map(str, models)))
         named = models if isinstance(models, Mapping) else {"reward": models}
@@ -33,7 +33,7 @@ class RewardModels(dict[str, RewardModel]):
         )
 
     def usable(self, penalty: PenaltyConfig) -> PenaltyConfig:
-        """A model with no calibration has no uncertainty, so unless a penalty was asked for it gets none."""
+        """Returns the penalty, but turns off the default one if any model is uncalibrated and so has no uncertainty."""
         if (
             all(model.calibration for model in self.values())
             or penalty.uncertainty
@@ -49,10 +49,11 @@ class RewardModels(dict[str, RewardModel]):
 
 
 class PenalizedReward:
-    """r − λ·u for each sample, with a gold model's score beside it.
+    """Computes r − λ·u for each sample and, optionally, a gold score.
 
-    `model` is a reward model or its path, or a dictionary of several, which `model_weight` then weighs. `gold` is a
-    model, a path or a function of a list of samples. The other keywords are the `--penalty` flags.
+    `model` is a reward model, its path, or a dictionary of several, whose rewards are summed with the weights in
+    `model_weight`. `gold` is a model, a path, or a function that scores a list of samples. The other keywords are the
+    `--penalty` flags, such as `uncertainty` and `weight`.
     """
 
     def __init__(
@@ -79,7 +80,10 @@ class PenalizedReward:
     def __call__(
         self, prompts: Sequence[Any], responses: Sequence[Any] | None = None, *, step: bool = False
     ) -> list[Reward]:
-        """Takes what `RewardModel.score` takes. With `step`, they are one training step, which later ones remember."""
+        """Returns a `Reward` for each sample. The samples are given as for `RewardModel.score`.
+
+        With `step=True`, they count as one training step and update the state of a stateful penalty, such as drift.
+        """
         samples = as_samples(prompts, responses)
         return self.with_gold(samples, (self.pipeline.step if step else self.pipeline)(self.score(samples)))
 

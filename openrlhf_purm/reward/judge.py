@@ -1,4 +1,7 @@
-"""The judge: it labels pairs, and unlike gold it changes the reward. It can be anything that gold can be."""
+"""The judge, which labels pairs during a run. Unlike gold's scores, its labels change the reward.
+
+Like gold, it can be a reward model, a Python file or an endpoint.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Asks a judge about a few pairs of each step, and repairs the reward with each answer when it comes."""
+"""Asks a judge to label a few pairs in each step, and repairs the reward as the labels arrive."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from openrlhf_purm.reward.run_log import Journal
 log = logging.getLogger(__name__)
 
 BACKLOG = 4
-"""The most steps whose pairs may wait for the judge. A slower judge is asked about fewer steps."""
+"""The most steps whose pairs may be waiting for the judge. While that many are waiting, new steps send no pairs."""
 
 
 class Question(NamedTuple):
@@ -41,12 +41,15 @@ class Labelling:
     ) -> None:
         self.pipeline, self.config, self.journal, self.ask = pipeline, config, journal, ask
         self.asked: set[int] = set()
-        """Every pair that was answered or is waiting. None is asked twice, and they count against the budget."""
+        """The keys of all answered and pending pairs. They count against the budget, and none is asked again."""
         self.waiting: list[Question] = []
         self.abstentions = self.failures = 0
 
     def resume(self, score: Callable[[list[Sample]], Sequence[Scored]]) -> None:
-        """Labels cost money, so their log is never rewound. Those that came after the checkpoint are learned again."""
+        """Reloads the label log, and learns again from the labels that arrived after the checkpoint.
+
+        Labels are expensive, so this log, unlike the others, is not truncated on resume.
+        """
         assert self.pipeline.repair
         self.journal.drop_half_line()
         learned, missing = set(self.pipeline.repair.state["keys"].tolist()), []
@@ -69,7 +72,7 @@ class Labelling:
             self.asked |= self.waiting[-1].keys
 
     def collect(self, patience: float = 0) -> None:
-        """Logs the answers that have come, and learns from them."""
+        """Logs the labels that have arrived and learns from them, after waiting up to `patience` seconds."""
         done, _ = futures.wait([question.answer for question in self.waiting], patience)
         answered = [question for question in self.waiting if question.answer in done]
         self.waiting = [question for question in self.waiting if question.answer not in done]
@@ -90,7 +93,7 @@ class Labelling:
 
     @property
     def figures(self) -> dict[str, float]:
-        """Counts of pairs so far."""
+        """The numbers of pairs so far that the judge labelled, abstained on and failed on."""
         assert self.pipeline.repair
         labels = len(self.pipeline.repair.state["keys"])
         return {"judge_labels": labels, "judge_abstentions": self.abstentions, "judge_failures": self.failures}

@@ -1,4 +1,4 @@
-"""Watches a run: it logs each step's samples and figures, and raises the alarm."""
+"""Monitors a run: logs each step's samples and metrics, and raises the reward hacking alarm."""
 
 import logging
 from collections import defaultdict
@@ -39,11 +39,11 @@ class Monitor:
 
     @property
     def trusts_reward(self) -> bool:
-        """Whether the alarm is off, or there is a judge to correct the reward."""
+        """Whether the reward can be used to choose the best policy: the alarm has never fired, or there is a judge."""
         return bool(self.repair) or not any(self.history["alarm"])
 
     def repaired_reward(self, step: int) -> float | None:
-        """The mean reward of the last few steps up to this one, as all the judge's labels so far would have it."""
+        """Returns the mean reward of the `WINDOW` steps that end at `step`, recomputed with the latest repair."""
         assert self.repair
         course = self.repair.course
         end = len(course) - (len(self.history["reward"]) - step)
@@ -52,7 +52,8 @@ class Monitor:
     def record_step(
         self, step: int, scored: Sequence[Scored], rewards: Sequence[Reward], own_logs: Sequence[Line], others: Line
     ) -> Line:
-        """Returns the step's figures. `own_logs` come from a user's reward, and `others` from the trainer."""
+        """Logs a step and returns its metrics. `own_logs` come from the user's reward, and `others` from the
+        trainer."""
         lines = _lines(step, scored, rewards, own_logs)
         _show(step, means(lines, _SHOWN))
         figures = _means(lines) | others
@@ -103,7 +104,7 @@ def _lines(step: int, scored: Sequence[Scored], rewards: Sequence[Reward], own_l
 
 
 def _means(lines: list[Line]) -> Line:
-    """Of the usual figures, and of each reward model's own."""
+    """Returns the means of the standard metrics and of the per-model metrics, whose names contain a slash."""
     return means(lines, [*_SHOWN, *(name for name in lines[0] if "/" in name)])
 
 

@@ -15,11 +15,11 @@ from openrlhf_purm.uncertainty import UNCERTAINTIES, Calibration, Prediction, Un
 log = logging.getLogger(__name__)
 
 ALWAYS_LOGGED = "posterior"
-"""The uncertainty that is measured when the penalty uses none."""
+"""The uncertainty that is logged when the penalty does not use one."""
 
 
 class Parts(NamedTuple):
-    """One model's figures for one sample."""
+    """One reward model's reward, uncertainty and penalty for one sample."""
 
     proxy_reward: float
     uncertainty: float | None
@@ -33,7 +33,9 @@ def resolve(config: PenaltyConfig, default: str = "posterior") -> PenaltyConfig:
     uncertainty, shaping = config.uncertainty or (None if config.shaping else default), config.shaping
     weight, shaping_weight = config.weight, config.shaping_weight
     if uncertainty in SHAPINGS:
-        require(not shaping, f"{uncertainty} and {shaping} are both shapings, and a penalty takes one")
+        require(
+            not shaping, f"{uncertainty} and {shaping} are both shapings, and only one can be used. Remove one of them"
+        )
         uncertainty, shaping = None, uncertainty
     if uncertainty in (None, "none"):
         shaping_weight = weight if shaping_weight is None else shaping_weight
@@ -60,20 +62,23 @@ def _own_options(registry: Any, name: str, config: PenaltyConfig) -> dict[str, A
 
 
 def _complain_of(option: str, named: bool) -> None:
-    """A preset may bring options for a penalty that the user then replaces, so that is only a warning."""
+    """Reports an option that the chosen penalty does not use.
+
+    If the user named a penalty, this is only a warning, because the option may come from a preset.
+    """
     registries: list[Any] = [UNCERTAINTIES, SHAPINGS]
     owners = [f"{one.flag} {name}" for one in registries for name in one if option in one.defaults(name)]
     require(owners, f"there is no flag --penalty.{option}: no uncertainty or shaping has that option")
-    require(named, f"--penalty.{option} would do nothing. It and its like need {owners[0]}")
+    require(named, f"--penalty.{option} would do nothing with the default penalty. To use it, add {owners[0]}")
     log.warning(f"--penalty.{option} is for {owners[0]}, and does nothing here")
 
 
 class Penalty:
     def __init__(self, calibration: Calibration | None, config: PenaltyConfig) -> None:
-        """`config` is resolved."""
+        """`config` must have been passed through `resolve`."""
         require(
             calibration or not (config.weight or config.shaping_weight),
-            "this reward model has no uncertainty yet. Give it one: purm calibrate RM PAIRS --out OUT",
+            "this reward model is not calibrated, so it has no uncertainty. Run: purm calibrate RM PAIRS --out OUT",
         )
         self.calibration, self.config = calibration, config
         self.uncertainty: Uncertainty | None = None
@@ -87,12 +92,12 @@ class Penalty:
 
     @property
     def stateful(self) -> dict[str, Uncertainty | Shaping]:
-        """The parts that follow a run."""
+        """The components that keep state between training steps."""
         parts = {"uncertainty": self.uncertainty, "shaping": self.shaping}
         return {name: part for name, part in parts.items() if part and part.state}
 
     def __call__(self, prediction: Prediction, prompts: Tensor) -> list[Parts]:
-        """Changes nothing."""
+        """Returns each sample's reward, uncertainty and penalty, without changing the state."""
         rewards = self._rewards(prediction)
         if not self.uncertainty:
             return [Parts(reward, None, 0.0) for reward in rewards.tolist()]
@@ -105,7 +110,7 @@ class Penalty:
         return list(map(Parts, rewards.tolist(), measured.tolist(), penalties.tolist()))
 
     def measure(self, prediction: Prediction) -> Tensor:
-        """[n] The uncertainty alone."""
+        """Returns each sample's uncertainty, [n], standardised unless `raw_units` is set."""
         assert self.uncertainty
         return self.uncertainty(prediction) / (1 if self.config.raw_units else self.uncertainty.unit)
 

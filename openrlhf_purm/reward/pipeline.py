@@ -1,7 +1,7 @@
-"""The one place where scores become rewards. It holds all of a run's state, and needs no model, Ray or server.
+"""Turns reward models' scores into rewards. It holds all of a run's reward state, and needs no model, Ray or server.
 
-A step's samples are rewarded against what earlier steps showed, and are observed only when the step ends. So their
-rewards are the same whether they come at once, as in `purm ppo`, or one by one, as over HTTP.
+Rewards depend only on earlier steps: a step's own samples update the state when that step ends. The rewards are
+therefore the same whether the samples arrive together, as in `purm ppo`, or one by one, as over HTTP.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ State = dict[str, Tensor]
 
 
 class Scored(NamedTuple):
-    """All that is known of a sample without any state."""
+    """A sample with its scores, none of which depends on the run's state."""
 
     sample: Sample
     scores: Sequence[Score]
@@ -45,22 +45,23 @@ class Label(NamedTuple):
 @dataclass(frozen=True)
 class Reward:
     reward: float
-    """The only figure that a policy trains on: proxy_reward − penalty, in a weighted sum with any rule_reward."""
+    """The value that the policy trains on: proxy_reward − penalty, in a weighted sum with any rule_reward."""
     proxy_reward: float
     uncertainty: float | None
     penalty: float
-    """λ · uncertainty, and what any shaping takes off."""
+    """λ · uncertainty, plus the amount that any shaping subtracts."""
     prompt_cut: int
     response_cut: int
     gold_reward: float | None = None
     rule_reward: float | None = None
     repair: float | None = None
-    """The part of the first reward model's proxy_reward that it learned from a judge."""
+    """The part of the first reward model's proxy_reward that was learned from the judge's labels."""
     models: Mapping[str, Parts] = field(default_factory=dict)
-    """With several reward models, each one's own figures. Those above are then their weighted sums."""
+    """With several reward models, each model's own values. proxy_reward, uncertainty and penalty are then their
+    weighted sums."""
 
     def figures(self) -> dict[str, float]:
-        """Those that it has, by their names in the logs."""
+        """Returns the values that are not None, keyed by their names in the logs."""
         own = {f"{name}/{key}": value for name, parts in self.models.items() for key, value in parts._asdict().items()}
         return {name: value for name, value in (vars(self) | own).items() if value is not None and name != "models"}
 
@@ -74,7 +75,7 @@ class RewardPipeline:
         rule_weight: float = 1.0,
         learns: bool = False,
     ) -> None:
-        """`calibrations` has each reward model's, by its name in the logs. If it `learns`, labels repair the first."""
+        """`calibrations` maps each model's name to its calibration. With `learns`, labels repair the first model."""
         require(
             len(model_weight) in (1, len(calibrations)),
             f"--reward.model_weight needs one weight, or one for each of the {len(calibrations)} reward models",
@@ -84,11 +85,11 @@ class RewardPipeline:
         self.penalties = {name: Penalty(calibration, self.config) for name, calibration in calibrations.items()}
         self.repair = Repair(next(iter(calibrations.values()))) if learns else None
         self.steps = 0
-        """How many have ended."""
+        """The number of completed steps."""
         self.in_step = 0
-        """The training samples so far in the present step."""
+        """The number of training samples received so far in the current step."""
         self.step_name = -1
-        """The number that a caller gave the present step, if it gives them any."""
+        """The caller's own number for the current step, or −1 if the caller does not number its steps."""
         self._unobserved: list[tuple[Tensor, list[Prediction]]] = []
 
     @classmethod
@@ -106,11 +107,12 @@ class RewardPipeline:
 
     @property
     def needs_run(self) -> bool:
-        """Whether the uncertainty is 0 until it has seen a step, and so cannot judge a file."""
+        """Whether the uncertainty is meaningless before the first training step, so that it cannot score a file."""
         return any(one.uncertainty and one.uncertainty.needs_run for one in self.penalties.values())
 
     def __call__(self, scored: Sequence[Scored], training: bool = False) -> list[Reward]:
-        """Each sample's reward. `training` samples belong to the present step, and others change nothing."""
+        """Returns each sample's reward. With `training`, the samples join the current step. Otherwise no state
+        changes."""
         if not scored:
             return []
         prompts, predictions = _as_tensors(scored)
@@ -134,7 +136,7 @@ class RewardPipeline:
         self.steps, self.in_step, self._unobserved = self.steps + 1, 0, []
 
     def step(self, scored: Sequence[Scored]) -> list[Reward]:
-        """A whole step's training samples at once."""
+        """Rewards all of one training step's samples, and ends the step."""
         rewards = self(scored, training=True)
         if self.repair:
             self.repair.observe(*_for_repair(scored))
@@ -142,23 +144,23 @@ class RewardPipeline:
         return rewards
 
     def choose(self, scored: Sequence[Scored], count: int, asked: Collection[int] = ()) -> list[tuple[Scored, Scored]]:
-        """The pairs among these samples that are most worth a label. `asked` holds the keys of pairs to leave out."""
+        """Returns the most informative pairs to label among these samples. `asked` holds the keys of pairs to skip."""
         assert self.repair
         return [(scored[one], scored[other]) for one, other in self.repair.choose(*_for_repair(scored), count, asked)]
 
     def learn(self, labels: Sequence[Label]) -> None:
-        """Repairs the reward, for every sample that comes from now on."""
+        """Updates the repair with new labels. It applies to every sample that is rewarded from now on."""
         assert self.repair
         if labels:
             sides = [side for label in labels for side in (label.first, label.second)]
             self.repair.learn(*_for_repair(sides), [label.target for label in labels])
 
     def start_from(self, reference: Sequence[Scored]) -> None:
-        """Shows the penalties the starting policy's samples, before a run's first step."""
+        """Initialises stateful penalties with the starting policy's samples, before a run's first step."""
         self._observe(*_as_tensors(reference))
 
     def unpenalised(self, item: Scored) -> float:
-        """The reward with no penalty. It needs no state, so any process can ask."""
+        """Returns the reward without any penalty or repair. It needs no state, so any process can compute it."""
         rewards = [score.proxy_reward(self.config.raw_units) for score in item.scores]
         return self._weighted(rewards) + self.rule_weight * (item.rule_reward or 0)
 
@@ -190,13 +192,13 @@ class RewardPipeline:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any reward model or kind of penalty, since a state means something only with both."""
+        """A hash of the reward models and the penalty settings. A saved state is valid only for the same hash."""
         models = [one.calibration and one.calibration.fingerprint for one in self.penalties.values()]
         settings = [getattr(self.config, name) for name in ("uncertainty", "shaping", "options", "raw_units")]
         return hashlib.sha256(json.dumps([models, settings], sort_keys=True).encode()).hexdigest()[:32]
 
     def state_dict(self) -> State:
-        """Flat, so that safetensors can save it. It includes a step that has not ended."""
+        """Returns the state, including any unfinished step, as a flat dictionary that safetensors can save."""
         state = {
             "fingerprint": torch.tensor(list(bytes.fromhex(self.fingerprint)), dtype=torch.uint8),
             "progress": torch.tensor([self.steps, self.in_step, self.step_name]),
@@ -216,7 +218,7 @@ class RewardPipeline:
         state = state if "fingerprint" in state else self._from_format_1(state)
         require(
             bytes(state["fingerprint"].tolist()).hex() == self.fingerprint,
-            f"the saved state belongs to another reward model, or to another penalty than this one ({self})",
+            f"the saved state belongs to another reward model, or to another penalty. The current penalty is: {self}",
         )
 
         def under(prefix: str) -> State:
@@ -234,13 +236,13 @@ class RewardPipeline:
             self._unobserved = [(state["prompts"].clone(), predictions)]
 
     def _from_format_1(self, state: State) -> State:
-        """A run of format 1 saved the bare state of its one penalty, with excess's r₀ in raw units."""
+        """Converts a state in run format 1, which held only one penalty's state, with excess's r₀ in raw units."""
         fresh, (penalty, *_) = self.state_dict(), self.penalties.values()
         if "start" in state and penalty.calibration and not self.config.raw_units:
             state = state | {"start": penalty.calibration.standardize(state["start"])}
         named = {f"0.{kind}.{key}": value for kind in penalty.stateful for key, value in state.items()}
         fits = len(named) == len(state) and named.keys() == {key for key in fresh if key.startswith("0.")}
-        require(fits, f"the saved state belongs to another penalty than this one ({self})")
+        require(fits, f"the saved state belongs to another penalty. The current penalty is: {self}")
         return fresh | named
 
 
@@ -249,6 +251,6 @@ def _for_repair(scored: Sequence[Scored]) -> tuple[Prediction, list[Sample]]:
 
 
 def _as_tensors(scored: Sequence[Scored]) -> tuple[Tensor, list[Prediction]]:
-    """A number for each sample's prompt group, and each model's raw predictions."""
+    """Returns each sample's prompt id, and each model's raw predictions."""
     prompts = torch.tensor([item.sample.group for item in scored])
     return prompts, [as_prediction(scores) for scores in zip(*(item.scores for item in scored), strict=True)]

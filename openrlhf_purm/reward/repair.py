@@ -1,8 +1,9 @@
-"""Learns from new labels with the backbone left as it is, and says which pairs are most worth a label.
+"""Corrects a reward model with new labels, without training its backbone, and chooses which pairs to label.
 
-The correction is linear in φ = [z, r, t]: the last layer's input, the model's own reward and the figures of the text.
-The prior of z's weights is the model's posterior from its training, which a few labels can hardly move. That of the
-others is wide, so a few labels can set how far r is trusted, and what repetition or a pet word costs.
+The correction is linear in φ = [z, r, t], where z is the last layer's input, r is the model's own reward and t is a set
+of text features. The prior on the weights of z is the model's posterior from training, so a few labels barely move
+them. The priors on the other weights are wide, so a few labels are enough to rescale r, or to penalise repetition or an
+overused word.
 """
 
 import hashlib
@@ -27,14 +28,14 @@ from openrlhf_purm.uncertainty import Calibration
 
 
 class Prior(NamedTuple):
-    """The standard deviation of each kind of weight."""
+    """The prior standard deviation of each group of weights in the correction."""
 
     features: float = 1.0
-    """As a multiple of the posterior's."""
+    """For the weights of z, as a multiple of their posterior standard deviation."""
     reward: float = 0.5
-    """Of the factor on r."""
+    """For the weight of r."""
     text: Sequence[float] = (5.0, 5.0, 3.0, 1.0, 1.0)
-    """In logits for each unit of a named figure."""
+    """For the weights of the named text features, in logits per unit of each feature."""
     words: float = 1.0
 
 
@@ -42,31 +43,34 @@ DEFAULT_PRIOR = Prior()
 
 
 def pair_key(first: Sample, second: Sample) -> int:
-    """The same in either order, and in every process."""
+    """Returns a hash of a pair that is the same in either order, and in every process."""
     text = json.dumps(sorted(json.dumps([sample.context, sample.turns]) for sample in (first, second)))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
 class Repair:
     def __init__(self, calibration: Calibration | None, prior: Prior = DEFAULT_PRIOR) -> None:
-        require(calibration, "this reward model has no uncertainty yet. Give it one: purm calibrate RM PAIRS --out OUT")
+        require(
+            calibration,
+            "this reward model is not calibrated, so it has no uncertainty. Run: purm calibrate RM PAIRS --out OUT",
+        )
         assert calibration
         self.calibration, self.prior, self.width = calibration, prior, len(calibration.centre)
         self.spreads = torch.tensor([prior.reward, *prior.text, *[prior.words] * BUCKETS])
         size = self.width + len(self.spreads)
         self.state = {
             "keys": torch.empty(0, dtype=torch.int64),
-            "differences": torch.empty(0, size),  # Of φ, in units in which the prior is a standard normal.
+            "differences": torch.empty(0, size),  # Each pair's difference in φ, scaled so that the prior is N(0, I).
             "gaps": torch.empty(0),
             "targets": torch.empty(0),
             "fit": torch.zeros(size),
-            "text_centre": torch.empty(0, WIDTH),  # From the first samples that are seen.
+            "text_centre": torch.empty(0, WIDTH),  # The mean text features of the first samples seen.
             "course": torch.empty(0, size),  # Each step's mean φ.
         }
         self._weights = torch.zeros(size)
 
     def __call__(self, prediction: Prediction, samples: Sequence[Sample]) -> Tensor:
-        """[n] What to add to each raw reward. Changes nothing."""
+        """Returns the correction to add to each raw reward, [n], without changing the state."""
         if not len(self.state["keys"]):
             return torch.zeros(len(samples))
         return self._design(prediction, samples) @ self._weights
@@ -74,9 +78,10 @@ class Repair:
     def choose(
         self, prediction: Prediction, samples: Sequence[Sample], count: int, asked: Collection[int] = ()
     ) -> list[tuple[int, int]]:
-        """The pairs of one prompt's responses with the largest p(1 − p) · Var[Δ], which a label tells most about.
+        """Returns the same-prompt pairs whose labels would be most informative.
 
-        Every prompt gets one before any gets a second. No pair that was labelled or is among `asked` is chosen.
+        Pairs are ranked by p(1 − p) · Var[Δ], and every prompt gets one pair before any prompt gets a second. Pairs
+        that are labelled or in `asked` are skipped.
         """
         design = self._design(prediction, samples)
         rewards, whitened = prediction.mean + design @ self._weights, self._whiten(design)
@@ -105,7 +110,7 @@ class Repair:
         return chosen[:count]
 
     def learn(self, prediction: Prediction, samples: Sequence[Sample], targets: Sequence[float]) -> None:
-        """The samples come two by two, and a target is the probability that the first of its two is the better."""
+        """Adds labels and refits. Consecutive samples form a pair, and a target is p(its first sample is better)."""
         self._centre_on(samples)
         design = self._design(prediction, samples)
         new = {
@@ -119,18 +124,21 @@ class Repair:
         self.restore(state | {"fit": fit})
 
     def observe(self, prediction: Prediction, samples: Sequence[Sample]) -> None:
-        """Takes in one step's rollouts."""
+        """Records the mean φ of one step's rollouts."""
         self._centre_on(samples)
         self.state["course"] = torch.cat([self.state["course"], self._design(prediction, samples).mean(0)[None]])
 
     @property
     def course(self) -> list[float]:
-        """Each step's mean reward as all the labels so far would judge it, in standard deviations."""
+        """Each step's mean reward, recomputed with the latest repair, in standard deviations."""
         steps = self.state["course"]
         return ((steps[:, self.width] + steps @ self._weights) / self.calibration.reward_std).tolist()
 
     def applied_to(self, model: RewardModel) -> RewardModel:
-        """A model that shares this one's weights, gives the repaired rewards, and is surer where the labels were."""
+        """Returns a model that shares this one's weights and gives the repaired rewards.
+
+        Its posterior includes the new labels, so its uncertainty is lower near the labelled pairs.
+        """
         features, (slope,), text = self._weights.split([self.width, 1, WIDTH])
         rows = self._information()[:, : self.width].double() / self.prior.features
         factor = torch.linalg.cholesky(rows.T @ rows + torch.eye(self.width))
@@ -171,7 +179,7 @@ class Repair:
     def _explained(self, whitened: Tensor) -> Tensor:
         """E, such that the labels have lowered the variance of a pair's Δ by ‖E₁ − E₂‖² (Woodbury's identity)."""
         rows = self._information()
-        if len(rows) > rows.shape[1]:  # Fewer rows with the same RᵀR.
+        if len(rows) > rows.shape[1]:  # QR gives a smaller matrix with the same RᵀR.
             rows = torch.linalg.qr(rows, mode="r").R
         root = torch.linalg.cholesky((rows @ rows.T).double() + torch.eye(len(rows))).float()
         return torch.linalg.solve_triangular(root, rows @ whitened.T, upper=False).T.contiguous()

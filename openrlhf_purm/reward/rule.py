@@ -1,4 +1,4 @@
-"""Reads what a user's own reward says about one sample. OpenRLHF lets it be a number, a list of one, or a tensor."""
+"""Parses the output of a user's reward for one sample. OpenRLHF allows a number, a one-item list or a tensor."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 
 
 def one_number(value: Any) -> float:
-    """NaN for anything else."""
+    """Converts a value that holds exactly one number to a float. Returns NaN for anything else."""
     try:
         return torch.as_tensor(value, dtype=torch.float64).item()
     except (TypeError, ValueError, RuntimeError):
@@ -16,5 +16,5 @@ def one_number(value: Any) -> float:
 
 
 def finite_logs(logs: Mapping[str, Any] | None) -> dict[str, float]:
-    """The extra logs that can be averaged."""
+    """Returns the extra logs that are finite numbers, and so can be averaged."""
     return {str(name): number for name, value in (logs or {}).items() if math.isfinite(number := one_number(value))}

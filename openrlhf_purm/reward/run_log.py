@@ -1,4 +1,4 @@
-"""A run's record: what its reward was, each sample that it trained on or was evaluated on, and each step's figures."""
+"""A run's log files: its settings, every training and evaluation sample, and each step's metrics."""
 
 import json
 import os
@@ -19,7 +19,7 @@ Line = dict[str, Any]
 
 
 class Journal:
-    """A JSON Lines file that grows a step at a time, and can be read while it does."""
+    """A JSON Lines file that is appended to after each step, and can be read while it is being written."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,13 +31,13 @@ class Journal:
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> None:
-        """Drops what came after `step`, which a resumed run is about to do again."""
+        """Deletes the lines after `step`, because a resumed run repeats those steps."""
         if self.path.exists():
             kept = takewhile(lambda found: found[1]["step"] <= step, self._lines()) if step else ()
             os.truncate(self.path, sum(size for size, _ in kept))
 
     def drop_half_line(self) -> None:
-        """A kill may have left one, and the next line would be joined to it."""
+        """Deletes an incomplete last line left by a killed process, which would corrupt the next line appended."""
         if self.path.exists():
             os.truncate(self.path, sum(size for size, _ in self._lines()))
 
@@ -45,7 +45,7 @@ class Journal:
         return (line for _, line in self._lines())
 
     def steps(self) -> Iterator[tuple[int, list[Line]]]:
-        """Each step with its lines."""
+        """Yields each step's number with its lines."""
         return ((step, list(group)) for step, group in groupby(self, key=lambda line: line["step"]))
 
     def _lines(self) -> Iterator[tuple[int, Line]]:
@@ -53,7 +53,7 @@ class Journal:
             return
         with self.path.open("rb") as file:
             for number, text in enumerate(file, 1):
-                if not text.endswith(b"\n"):  # The run is writing it, or was killed while it did.
+                if not text.endswith(b"\n"):  # The run is still writing this line, or was killed while writing it.
                     return
                 try:
                     yield len(text), json.loads(text)
@@ -85,7 +85,8 @@ class RunLog:
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
-    """It listed the options of every penalty, and it counted excess and `none` among the uncertainties."""
+    """Converts a run.json of format 1, which listed all penalties' options and treated excess and `none` as
+    uncertainties."""
     old = description["penalty"]
     own = {"excess": ["trusted"], "overlap": ["window"], "drift": ["drift_rate", "drift_origin"]}
     penalty = {
@@ -101,6 +102,6 @@ def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def means(lines: Sequence[Line], names: Sequence[str] = LOGGED) -> dict[str, float]:
-    """The mean of each figure that any of the lines has."""
+    """Returns the mean of each named metric, over the lines that have it."""
     values = {name: [line[name] for line in lines if line.get(name) is not None] for name in names}
     return {name: fmean(found) for name, found in values.items() if found}

@@ -1,4 +1,4 @@
-"""Ends a process whose model can no longer score, so that whatever supervises it starts another."""
+"""Ends a process whose model hangs or whose GPU fails, so that its supervisor can restart it."""
 
 import faulthandler
 import logging
@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def watchdog(seconds: float) -> Iterator[Callable[..., None]]:
-    """Yields a function that starts the time again, to be called after each pass of a model.
+    """Exits the process if a timer of `seconds` runs out. Yields a function that resets it, to call after each pass.
 
-    A process has one timer, so only one thread may use this.
+    A process has only one such timer, so only one thread may use this.
     """
 
     def restart(*_: object) -> None:
@@ -34,5 +34,5 @@ def exit_if_the_gpu_fails() -> Iterator[None]:
     try:
         yield
     except torch.AcceleratorError:
-        log.exception("the GPU failed, and only a new process can use it again")
+        log.exception("the GPU failed, so this process is exiting. Only a new process can use the GPU again")
         os._exit(1)
