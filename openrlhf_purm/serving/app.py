@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def create_app(service: Future[Any], limits: Limits, token: str | None) -> FastAPI:
-    """Requests that come while the `RewardService` is loading wait for it."""
+    """Creates the app. `service` resolves to the `RewardService`, and requests that arrive earlier wait for it."""
     app = FastAPI(openapi_url=None)
     queue = Queue(limits)
 
@@ -86,7 +86,7 @@ def _refusal(error: Exception) -> tuple[int, str]:
 
 
 async def _read(request: Request, kind: type[Body], ticket: Ticket, seconds: float) -> Body:
-    """The client has `seconds` for each MiB, so that one that stalls or trickles cannot keep its place in the queue."""
+    """Reads and parses a request. Each MiB must arrive within `seconds`, so a slow client cannot hold queue space."""
     data, loop = bytearray(), asyncio.get_running_loop()
     try:
         async with asyncio.timeout(seconds) as timer:
@@ -96,14 +96,17 @@ async def _read(request: Request, kind: type[Body], ticket: Ticket, seconds: flo
                     timer.reschedule(loop.time() + seconds)
                 data += chunk
     except TimeoutError:
-        raise HTTPException(408, f"the body stopped coming for {seconds:g} s (--limit.upload_seconds)") from None
+        raise HTTPException(
+            408,
+            f"the upload was too slow: each MiB of the body must arrive within {seconds:g} s (--limit.upload_seconds)",
+        ) from None
     body = await asyncio.to_thread(kind.parse, data) if len(data) > MAX_VALUES else kind.parse(data)
     ticket.add(samples=body.count)
     return body
 
 
 async def _unless_abandoned(request: Request, work: Any) -> Any:
-    """Once its body is read, all that can still come from a client is that it has gone."""
+    """Awaits `work`, but cancels it if the client disconnects. After the body, a disconnect is the only event left."""
     tasks = [asyncio.ensure_future(work), asyncio.ensure_future(request.receive())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""The settings of the HTTP door."""
+"""The settings of the HTTP reward server."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,29 +10,31 @@ from openrlhf_purm.reward.config import GoldConfig, PenaltyConfig, ProxyConfig
 @dataclass(frozen=True)
 class PolicyConfig:
     model_name_or_path: str | None = None
-    """The policy, whose tokenizer says how its queries are written. Common chat templates need no such help."""
+    """The policy. Its tokenizer is used to parse queries back into messages. This is not needed for common chat
+    templates."""
 
 
 @dataclass(frozen=True)
 class PromptConfig:
     input_template: str | None = None
-    """OpenRLHF's --data.input_template, if the run has one, so that the reward model reads the prompt without it."""
+    """The run's --data.input_template in OpenRLHF, if it has one. It is stripped from prompts before they are
+    scored."""
 
 
 @dataclass(frozen=True)
 class Limits:
     body_mib: int = 64
-    """A larger request gets 413."""
+    """The largest request body, in MiB. A larger one gets HTTP 413."""
     samples: int = 8192
-    """A request with more samples gets 413."""
+    """The most samples in one request. A request with more gets HTTP 413."""
     queued_mib: int = 1024
-    """While the unanswered requests hold this much, another gets 429."""
+    """The most MiB in all unanswered requests together. A request that would exceed it gets HTTP 429."""
     queued_samples: int = 65_536
-    """While this many samples are unanswered, another request gets 429."""
+    """The most samples in all unanswered requests together. A request that would exceed it gets HTTP 429."""
     batch_seconds: float = 900
-    """The server exits if the reward model is still on one forward pass after this long."""
+    """The server exits if one forward pass of the reward model takes longer than this many seconds."""
     upload_seconds: float = 10
-    """A client that takes longer to send a MiB of its request gets 408."""
+    """The seconds allowed for each MiB of a request to arrive. A slower client gets HTTP 408."""
 
     def __post_init__(self) -> None:
         require(
@@ -45,7 +47,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
-    """Serves r − λ·u to OpenRLHF's --reward.remote_url, at POST /get_reward, and as vLLM does at /classify."""
+    """Serves r − λ·u over HTTP: POST /get_reward for OpenRLHF's --reward.remote_url, and /classify in vLLM's format."""
 
     reward: ProxyConfig
     gold: GoldConfig = field(default_factory=GoldConfig)
@@ -54,17 +56,18 @@ class ServeConfig:
     data: PromptConfig = field(default_factory=PromptConfig)
     limit: Limits = field(default_factory=Limits)
     rule: str | None = None
-    """A Python file with OpenRLHF's `reward_func(queries, prompts, labels)`, whose reward is added to ours."""
+    """A Python file that defines OpenRLHF's `reward_func(queries, prompts, labels)`. Its reward is added to r − λ·u."""
     host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs a token in PURM_TOKEN."""
+    """The address to listen on. Any address other than loopback requires a token in PURM_TOKEN."""
     port: int = 5000
     """The port to listen on."""
     block_size: int = 1024
-    """The samples in one step, for a penalty that follows the run, where requests do not name their `step`."""
+    """How many samples count as one training step for a stateful penalty, such as drift, when requests have no `step`
+    field."""
     state_file: Path | None = None
-    """Where such a penalty's state outlives a restart: by default in your folder for application state."""
+    """The file that keeps a stateful penalty's state across restarts. By default it is in your user state directory."""
     fresh_state: bool = False
-    """Begin a new run, instead of going on from that state."""
+    """Start a new run, instead of continuing from the saved state."""
 
     def __post_init__(self) -> None:
         require(self.block_size > 0, "--block_size must be positive")

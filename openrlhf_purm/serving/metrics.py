@@ -1,4 +1,4 @@
-"""What `GET /metrics` tells Prometheus."""
+"""The Prometheus metrics served at `GET /metrics`."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from openrlhf_purm.reward.pipeline import Reward
 
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 90, 180)
-"""OpenRLHF gives up on a request after 180 seconds."""
+"""The latency buckets, in seconds. They end at 180 because OpenRLHF times a request out then."""
 
 
 class Metrics:
@@ -25,7 +25,9 @@ class Metrics:
         self.samples = Counter("purm_samples", "Samples scored", registry=registry)
         self.cut = Counter("purm_samples_cut", "Samples that were over the length limit", registry=registry)
         self.gaps = Counter("purm_gold_gaps", "Samples that gold failed to score", registry=registry)
-        self.figures = Summary("purm_figure", "The figures in `extra_logs`", ["name"], registry=registry)
+        self.figures = Summary(
+            "purm_figure", "Each sample's reward and `extra_logs` values", ["name"], registry=registry
+        )
 
     def count(self, rewards: Sequence["Reward"], has_gold: bool) -> None:
         self.samples.inc(len(rewards))

@@ -9,18 +9,19 @@ from openrlhf_purm.errors import UserError, require
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""Without fail_fast, a million wrong items would make a million errors."""
+"""A list whose validation stops at the first error, so that a million invalid items do not give a million errors."""
 Conversation = Items[dict[str, Any]]
 
 MAX_VALUES = 1_000_000
-"""Parsing stops every other thread, and each value takes far more memory than its few bytes of JSON."""
+"""The most JSON values in one body. Parsing blocks all other threads, and a parsed value takes far more memory than its
+JSON text."""
 
 
 class Body(BaseModel):
     step: int | None = None
-    """The training step that the samples belong to. A step ends when another number comes."""
+    """The training step that the samples belong to. A step ends when a request gives a different number."""
     training: bool = True
-    """False for an evaluation's samples, which a penalty that follows the run must not learn from."""
+    """False for evaluation samples, which must not update a stateful penalty."""
 
     @classmethod
     def parse(cls, data: bytearray) -> Self:
@@ -35,11 +36,11 @@ class Body(BaseModel):
 
     @property
     def count(self) -> int:
-        """Of its samples."""
+        """The number of samples in the request."""
         raise NotImplementedError
 
     def check(self) -> None:
-        """Refuses fields that do not go together."""
+        """Raises an error if the fields are inconsistent with each other."""
 
 
 class RewardRequest(Body):
@@ -67,7 +68,7 @@ class RewardRequest(Body):
 class ClassifyRequest(Body):
     model: str | None = None
     input: str | Items[str] | None = None
-    """Conversations that a chat template has written."""
+    """Conversations that are already formatted with a chat template."""
     messages: Conversation | None = None
     tools: list[Any] | None = None
 
@@ -84,7 +85,10 @@ class ClassifyRequest(Body):
 
 
 def count_values(data: bytearray) -> int:
-    """About how many values some JSON holds: its commas and opening brackets, outside strings. Small bodies give 0."""
+    """Estimates the number of JSON values by counting commas and opening brackets outside strings.
+
+    Returns 0 for a body that is too small to exceed the limit.
+    """
     if len(data) <= MAX_VALUES:
         return 0
     text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

@@ -1,4 +1,4 @@
-"""Bounds what the server holds, for one request and for all that are not yet answered."""
+"""Limits the bytes and samples that the server holds, per request and over all unanswered requests."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -20,7 +20,8 @@ _OPENER = build_opener(ProxyHandler({}))  # A web proxy must not see the token.
 
 
 class RewardServiceError(BaseException):
-    """OpenRLHF swallows an `Exception` from a reward function, and dies later of something else."""
+    """Not an `Exception`, because OpenRLHF swallows those from a reward function and then fails with an unrelated
+    error."""
 
 
 def reward_func(queries: list[str], prompts: list[str], labels: list[Any]) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def post(fields: dict[str, Any]) -> dict[str, Any]:
                 return json.load(response)
         except HTTPError as error:
             cause = f"{error.code} {error.read(500).decode(errors='replace')}"
-            if error.code == 429:  # The server is alive, and only busy.
+            if error.code == 429:  # The server is busy but alive, so keep retrying.
                 deadline = None
             elif error.code not in (502, 503, 504):
                 break

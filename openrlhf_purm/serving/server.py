@@ -1,4 +1,4 @@
-"""Opens the port at once, and loads the models behind it."""
+"""Starts the server. The port opens immediately, and the models load in the background."""
 
 import logging
 import os
@@ -20,23 +20,23 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 8192
 DRAIN_SECONDS = 180
-"""OpenRLHF has given up on a request by then."""
+"""How long shutdown waits for pending requests. OpenRLHF times a request out after 180 seconds anyway."""
 
 
 def raise_file_limit() -> None:
-    """OpenRLHF opens a connection for every sample of a step at once, which is more than the usual 1,024 files."""
+    """Raises the limit on open files. OpenRLHF opens one connection per sample, which can exceed the usual 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 8 * BACKLOG if hard == resource.RLIM_INFINITY else min(hard, 8 * BACKLOG)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def serve(config: ServeConfig) -> None:
-    """Returns after SIGTERM, once the requests that it holds are answered."""
+    """Runs the server. After SIGTERM, it answers the pending requests and returns."""
     raise_file_limit()
     token = os.environ.get("PURM_TOKEN", "").strip() or None
     listener = _listen(config.host, config.port, token)
     service: Future[Any] = Future()
-    service.set_running_or_notify_cancel()  # So that a request that is given up cannot cancel it.
+    service.set_running_or_notify_cancel()  # A running future cannot be cancelled by an abandoned request.
     app = create_app(service, config.limit, token)
     server = uvicorn.Server(
         uvicorn.Config(app, backlog=BACKLOG, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
@@ -67,7 +67,8 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first.
         require(
             token or ip_address(address[0]).is_loopback,
-            f"--host {host} lets other machines in, so it needs a token. Set PURM_TOKEN here and for OpenRLHF",
+            f"--host {host} accepts connections from other machines, so it needs a token. Set PURM_TOKEN to the same "
+            "secret for this server and for OpenRLHF",
         )
         listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:

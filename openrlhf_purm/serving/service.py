@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PART = 128
-"""A large request goes to the models this many samples at a time, so that it can be given up and lets others in."""
+"""A large request is scored this many samples at a time, so that it can be cancelled and does not block others."""
 
 
 class Arrival(NamedTuple):
@@ -71,7 +71,7 @@ class RewardService:
         _, rewards = await self._answer(request, samples, rules)
         figures = [reward.figures() for reward in rewards]
         names = [name for name in (figures[0] if figures else ()) if name not in ("reward", "gold_reward")]
-        # OpenRLHF crashes on a missing key, so a gap in gold is NaN.
+        # OpenRLHF crashes on a missing key, so a missing gold score is sent as NaN.
         names += ["gold_reward"] * bool(self.gold)
         logs = {name: [float(one.get(name, math.nan)) for one in figures] for name in names}
         totals = [reward.reward for reward in rewards]
@@ -122,7 +122,8 @@ class RewardService:
             return self.reward.models.score(samples, after_each_pass)
 
     def _reward(self, arrivals: list[Arrival]) -> list[Reward]:
-        """A step ends when the next is named. Where requests name none, it ends after --block_size samples."""
+        """Computes rewards. A step ends when another `step` arrives or, if requests have none, after --block_size
+        samples."""
         rewards: list[Reward] = []
         for (step, training), group in groupby(arrivals, key=lambda one: (one.step, one.training)):
             waiting = [one.scored for one in group]
@@ -158,16 +159,16 @@ class RewardService:
         return samples, list(map(self._rule, queries, prompts, request.labels or nothing)) if self.rule else nothing
 
     def _rule(self, query: str, prompt: str | None, label: Any) -> float:
-        """One sample at a time, as OpenRLHF calls it."""
+        """Calls the user's reward function on one sample, as OpenRLHF does."""
         assert self.rule
         reply = self.rule([query], [prompt], [label])
         if not math.isfinite(reward := one_number(reply.get("rewards"))):
-            raise ScoreError(f"--rule gave {reply!r:.60} for {query[-60:]!r}")
+            raise ScoreError(f"--rule gave {reply!r:.60} for {query[-60:]!r}. Its `rewards` must be one finite number")
         return reward
 
 
 async def _soon(slow: bool, function: Callable[..., T], *arguments: Any) -> T:
-    """Slow work goes to a thread, so that the server still answers. One sample is quicker without."""
+    """Runs slow work in a thread, so that the server stays responsive. Quick work runs directly, which costs less."""
     return await asyncio.to_thread(function, *arguments) if slow else function(*arguments)
 
 

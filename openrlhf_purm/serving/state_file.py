@@ -1,4 +1,4 @@
-"""Keeps the pipeline's state on disk, so that a restarted server goes on where it stopped."""
+"""Keeps the pipeline's state on disk, so that a restarted server continues where it stopped."""
 
 import logging
 from contextlib import suppress
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class StateFile:
     def __init__(self, pipeline: RewardPipeline, path: Path | None, port: int, fresh: bool) -> None:
-        """By default there is a file for each reward, penalty and port, in the user's folder for state."""
+        """Without `path`, uses one file per reward model, penalty and port, in the user's state directory."""
         self.pipeline, self.path = pipeline, path or self._own_path(f"{pipeline.fingerprint}-{port}")
         check_file(self.path)
         if self.path.exists() and not fresh:
@@ -28,12 +28,13 @@ class StateFile:
                 pipeline.load_state_dict(load_file(self.path))
             except (SafetensorError, UserError) as error:
                 cause = error if isinstance(error, UserError) else f"it is damaged ({error})"
-                raise UserError(f"cannot go on from {self.path}: {cause}. Pass --fresh_state to replace it") from None
+                raise UserError(f"cannot resume from {self.path}: {cause}. Pass --fresh_state to replace it") from None
             log.info(f"going on after {pipeline.steps:,} steps, from {self.path}. For a new run, pass --fresh_state")
         self.save()
 
     def _own_path(self, name: str) -> Path:
-        """Servers that run side by side with --port 0 each get a file of their own."""
+        """Returns a default path that no other server has locked. Several servers started with --port 0 share a
+        `name`."""
         folder = user_state_path("openrlhf-purm", ensure_exists=True)
         for number in count():
             with suppress(Timeout):
