@@ -152,7 +152,7 @@ def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(purm)
     tally = Tally()
     data = tokenized(pairs, RewardModel.from_pretrained(purm).render, tally)
     assert data["index"][:] == [0, 1, 2] and data["given"][:] == [0, 1, 4]
-    assert "dropped 2 whose sides have the same tokens; kept 3 pairs; cut the prompt of 1 " in str(tally)
+    assert "dropped 2 whose sides have the same tokens; kept 3 pairs; 1 of them had a prompt cut" in str(tally)
 
 
 def test_halves_share_no_prompt_and_lose_no_pair(tmp_path):

@@ -1,1 +1,1 @@
-"""From files to samples, and from samples to token ids."""
+"""Reads files into samples, and turns samples into token ids."""

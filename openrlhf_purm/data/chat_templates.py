@@ -7,7 +7,7 @@ NAMED = {path.stem: path for path in (Path(__file__).parent / "templates").glob(
 
 
 def choose_template(tokenizer: Any, template: str | None) -> None:
-    """Gives the tokenizer one chat template: a named one, Jinja text, its own, or else `transcript`."""
+    """Sets the tokenizer's chat template to `template` (a name or Jinja text), else its own, else `transcript`."""
     chosen = template or tokenizer.chat_template or "transcript"
     if isinstance(chosen, dict):  # transformers takes the one called `tool_use` for a conversation with tools.
         usual = tokenizer.get_chat_template()
@@ -17,15 +17,16 @@ def choose_template(tokenizer: Any, template: str | None) -> None:
 
 
 def then(template: str, expression: str) -> str:
-    """A chat template that writes `expression`, in which `text` is what `template` wrote."""
+    """Returns a chat template that outputs the Jinja `expression`, in which `text` is the output of `template`."""
     return "{% set text %}" + _inner(template) + "{% endset %}{{ " + expression + " }}"
 
 
 def end_at_last_token(tokenizer: Any) -> None:
-    """Drops white space after the final end-of-turn token, whose state says far more about the response."""
+    """Strips white space after the last end-of-turn token, so that the head reads that token's more informative
+    state."""
     tokenizer.chat_template = then(tokenizer.chat_template, "text if add_generation_prompt else text.rstrip()")
 
 
 def _inner(template: str) -> str:
-    """Jinja drops a newline at the end of a template, and would keep it in the middle of a longer one."""
+    """Removes a final newline. Jinja drops it at the end of a template, but would keep it inside a longer one."""
     return template.removesuffix("\n")

@@ -1,4 +1,4 @@
-"""A row that shows two responses to one prompt, for a judge or a person to fill in. It is a layout of pairs."""
+"""The row format for comparing two responses to a prompt. A judge or a person fills in its `winner`."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -10,41 +10,45 @@ from openrlhf_purm.errors import require
 @dataclass(frozen=True, kw_only=True)
 class Columns:
     prompt_key: str | None = None
-    """The prompt's column. By default it is found by name, or the prompt is taken from inside the two sides."""
+    """The column with the prompt. By default it is detected by name, or the prompt is extracted from the chosen and
+    rejected conversations."""
     chosen_key: str = "chosen"
-    """The better side's column: text, a transcript, or messages."""
+    """The column with the preferred response, as text, a transcript or messages."""
     rejected_key: str = "rejected"
-    """The worse side's column."""
+    """The column with the rejected response."""
     side_keys: tuple[str, str] | None = None
-    """Two sides' columns, where a label or ratings say which won. By default they are found by name."""
+    """The two response columns, for data in which a label or ratings say which is better. By default they are detected
+    by name."""
     label_key: str | None = None
-    """The column that names the winner, or that rates each row's one response."""
+    """The column that names the winner or, if each row has one response, that rates it."""
     labels: tuple[str, ...] = ()
-    """The labels that mean the first side, the second side, and then any that mean a tie."""
+    """The label values that mean the first response won, the second won, and then any that mean a tie."""
     margin_key: str | None = None
-    """The column that says by how much the winner won: by default `margin`, or the difference of two ratings."""
+    """The column with the strength of the preference. By default it is `margin`, or the difference of two ratings."""
 
     def __post_init__(self) -> None:
-        require(len(self.labels) != 1, "--data.labels needs a label for each side")
+        require(len(self.labels) != 1, "--data.labels needs a label for each side, as in: --data.labels FIRST SECOND")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Text:
     max_len: int | None = None
-    """The most tokens in one pass of one sample: by default 2,048, or a reward model's own."""
+    """The most tokens of one sample in one forward pass. By default it is 2,048, or a reward model's saved limit."""
     tokenizer_chat_template: str | None = None
-    """Jinja text, transcript, question-answer or plain. By default the tokenizer's own, if it has one."""
+    """The chat template: Jinja text, or the name transcript, question-answer or plain. By default it is the tokenizer's
+    own, or transcript if it has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairsAsText(Text, Columns):
-    """For commands that read pairs and neither mix nor sample them."""
+    """The data settings of commands that read pairs without mixing or sampling them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading(PairsAsText):
     dataset_probs: str | None = None
-    """How often to draw from each, such as 0.7,0.3. Small ones repeat until every one has been read through."""
+    """The probability of drawing from each data set, such as 0.7,0.3. A data set that runs out repeats until all have
+    been read once."""
     dataset_split: str = "train"
     """The split of a hub data set."""
     max_samples: int | None = None
@@ -52,9 +56,9 @@ class Reading(PairsAsText):
     sample: int | None = None
     """Train on this many pairs, drawn at random from all that were read."""
     half: Literal["proxy", "gold"] | None = None
-    """Train on one of two halves that share no prompt."""
+    """Split the pairs into two halves that share no prompt, and use only this half."""
     flip_labels: float = 0.0
-    """The share of pairs whose sides are swapped at random, for studies of label noise."""
+    """The fraction of pairs whose chosen and rejected responses are swapped at random, to study label noise."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,11 +72,12 @@ class DataConfig(Reading):
     dataset: str
     """Files or hub data sets, separated by commas."""
     apply_chat_template: bool = False
-    """Apply the chat template even beside --data.input_template. Without that flag it is applied anyway."""
+    """Apply the chat template even if --data.input_template is set. Otherwise it is always applied."""
     input_template: str | None = None
-    """OpenRLHF's alternative to a chat template: text with {} for the prompt, which the response then follows."""
+    """OpenRLHF's alternative to a chat template: text with {} in place of the prompt. The response is appended
+    to it."""
     dataloader_num_workers: int = 0
-    """Processes that load batches."""
+    """The number of processes that load batches."""
 
     @property
     def template(self) -> str | None:

@@ -1,6 +1,7 @@
-"""Turns text that a chat template wrote back into messages.
+"""Parses text that was formatted with a chat template back into messages.
 
-Only prompts are split into turns. A response is never searched for markers, so a policy cannot forge a turn.
+A dialect is one model family's set of role headers and special tokens. Only prompts are split into turns. A response is
+never searched for headers, so a policy cannot forge a turn.
 """
 
 import re
@@ -15,8 +16,8 @@ from openrlhf_purm.data.sample import STRAY_SPACE
 from openrlhf_purm.data.writer import SLOT, Writer
 
 MAX_PADDING = 64
-"""The most end and pad tokens that are dropped from the end of a response given as text. A policy can spell them
-too, so a longer run of them stays in the response."""
+"""The most end and pad tokens that are stripped from the end of a response given as text. A policy can also write these
+tokens as text, so a longer run of them is kept in the response."""
 
 _PROBES = (
     ("user",),
@@ -33,21 +34,21 @@ class Dialect:
     """How one family of models writes a conversation."""
 
     headers: Mapping[str, str]
-    """The role of each text that opens a turn."""
+    """Maps each text that opens a turn to that turn's role."""
     markers: tuple[str, ...] = ()
-    """Start, end and pad tokens, which stand between turns and belong to none."""
+    """Start, end and pad tokens, which appear between turns and are not part of any message."""
     preamble: str = ""
     """A pattern for what the template writes before any system message."""
     first_role: str | None = None
     """The role of any text before the first header, in a template that opens without one."""
     start: str = ""
-    """How such text must begin."""
+    """The prefix that the text before the first header must have."""
     endings: tuple[str, ...] = ()
-    """Texts that can end a response as a marker does, but that also begin a header."""
+    """Texts that can end a response, like a marker, but are also the start of a header."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> Self:
-        """Learns a tokenizer's or a processor's dialect from how its chat template writes a few probes."""
+        """Infers the dialect of a tokenizer or processor by formatting a few test conversations with its template."""
         inner = getattr(tokenizer, "tokenizer", tokenizer)
         markers = {inner.bos_token, inner.eos_token, inner.pad_token} - {None}
         if not tokenizer.chat_template:
@@ -78,7 +79,7 @@ class Dialect:
             text = trim(gap, markers)  # A header in plain words counts only at the start of a line.
             headers.setdefault(f"\n{text}" if text[:1].isalnum() and f"\n{text}" in f"\n{gap}" else text, role)
         first_role = headers.pop("", None)
-        # A list of tools or another date makes the opening differ from the probes', after its first few characters.
+        # Tools or a different date change the template's opening text, so compare only its first five characters.
         start = "" if first_role else trim(opening, markers)[:5]
         return cls(headers, tuple(markers), first_role=first_role or "system", start=start, endings=tuple(endings))
 
@@ -88,7 +89,7 @@ class Dialect:
         return [header for header, role in self.headers.items() if role == "assistant"]
 
     def turns(self, text: str) -> tuple[str, list[Message]]:
-        """What stands before the first header, and the turns after it."""
+        """Returns the text before the first header, and the turns after it."""
         pattern = "|".join(map(re.escape, sorted(self.headers, key=len, reverse=True))) or "(?!)"
         before, *parts = re.split(f"({pattern})", "\n\n" + trim(text, self.markers))
         turns = zip(parts[::2], parts[1::2], strict=True)
@@ -96,11 +97,11 @@ class Dialect:
         return trim(before, self.markers), messages
 
     def last_response_start(self, text: str) -> int:
-        """The place after the last header of the assistant's."""
+        """Returns the position just after the last assistant header."""
         return max(text.rindex(header) + len(header) for header in self.openers if header in text)
 
     def split(self, text: str) -> list[Message]:
-        """The turns of `text`, or none unless it opens as this dialect does."""
+        """Returns the turns of `text`, or an empty list if it does not begin as this dialect does."""
         before, messages = self.turns(text)
         if before:
             if not (self.first_role and before.startswith(self.start)):
@@ -140,7 +141,7 @@ KNOWN = (
 
 
 def trim(text: str, markers: Iterable[str]) -> str:
-    """Strips white space and markers from both ends, in time that grows with what is stripped."""
+    """Strips white space and markers from both ends, in time proportional to the amount stripped."""
     start, end = 0, len(text)
     markers = tuple(markers)
     while start < end:
@@ -158,7 +159,7 @@ def trim(text: str, markers: Iterable[str]) -> str:
 
 
 def without_ending(response: str, markers: Iterable[str]) -> str:
-    """Drops the end and pad tokens after a response. White space before them is the policy's, and stays."""
+    """Strips end and pad tokens from the end of a response. White space that the policy wrote before them is kept."""
     markers, end = tuple(markers), len(response)
     for _ in range(MAX_PADDING + 1):
         stop = end - min(STRAY_SPACE, end - len(response[:end].rstrip()))
@@ -170,7 +171,7 @@ def without_ending(response: str, markers: Iterable[str]) -> str:
 
 
 def find_dialect(text: str, dialects: Sequence[Dialect] = KNOWN) -> tuple[Dialect | None, list[Message]]:
-    """The first dialect in which `text` is a conversation, and its turns. Ordinary text has neither."""
+    """Returns the first dialect that parses `text` as a conversation, and its turns. Plain text gives (None, [])."""
     for dialect in dialects:
         messages = dialect.split(text) if any(map(text.__contains__, dialect.openers)) else []
         if any(message.role == "assistant" for message in messages[1:]):
@@ -179,7 +180,7 @@ def find_dialect(text: str, dialects: Sequence[Dialect] = KNOWN) -> tuple[Dialec
 
 
 def take_opening(messages: list[Message], text: str) -> str:
-    """Removes a last turn of the assistant's from the turns of `text`, and returns it as the response's first words."""
+    """Removes a final assistant turn from `messages`, and returns its text, which is the start of the response."""
     if not messages or messages[-1].role != "assistant":
         return ""
     words = _EMPTY_REASONING.sub("", messages.pop().content)  # An empty block only switches reasoning off.
@@ -187,5 +188,5 @@ def take_opening(messages: list[Message], text: str) -> str:
 
 
 def open_reasoning(prompt: str) -> str:
-    """The start of a reasoning block with which a template ends its prompt. It belongs to the response."""
+    """Returns the opening reasoning tag, such as <think>, that ends a prompt, if any. It is part of the response."""
     return match[0] if (match := _OPEN_REASONING.search(prompt[-64:])) else ""

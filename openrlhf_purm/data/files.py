@@ -23,12 +23,12 @@ _FORMATS = "JSON, JSON Lines, CSV or TSV (any may be gzipped), Parquet or Arrow"
 
 @dataclass(frozen=True)
 class Row:
-    """It notes which of its columns were read, so that the others can be reported."""
+    """One row of data. It records which of its columns were read, so that unused columns can be reported."""
 
     where: str
     """The file and the line or row, for messages."""
     fields: dict[str, Any]
-    """By column name, in lower case with underscores."""
+    """The values by column name. Names are normalised to lower case with underscores."""
     used: set[str] = field(default_factory=set)
 
     @classmethod
@@ -56,7 +56,7 @@ class Row:
         return all(self.fields.get(_column_name(column)) is not None for column in columns)
 
     def names(self, column: str) -> bool:
-        """Whether it has the column, even if the cell is null."""
+        """Whether the row has the column, even if its value is null."""
         return _column_name(column) in self.fields
 
     def leave_unread(self, column: str) -> None:
@@ -69,7 +69,7 @@ class Row:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Puts this row's place before any complaint about it."""
+        """Prefixes any `UserError` raised in the block with this row's file and line."""
         try:
             yield
         except RowError:
@@ -84,7 +84,7 @@ def _column_name(name: object) -> str:
 
 
 def split_sources(text: str) -> list[str]:
-    """Sources are separated by commas, but a path that exists may hold commas of its own."""
+    """Splits a comma-separated list of sources, keeping commas that are part of an existing path."""
     pieces, sources = text.split(","), []
     while pieces:
         ends = range(len(pieces), 1, -1)
@@ -95,18 +95,19 @@ def split_sources(text: str) -> list[str]:
 
 
 def _exists(source: str) -> bool:
-    """A reward model may be given as NAME=PATH."""
+    """Whether the path exists. It may be written as NAME=PATH, as a reward model can be."""
     return any(map(os.path.exists, (source, source.partition("=")[2])))
 
 
 def read_rows(source: str, split: str = "train", column: str | None = None) -> Iterator[Row]:
-    """The rows of a file, a data set's folder, or a hub data set: `name`, `name:configuration` or `name@folder`.
+    """Yields the rows of a file, a data set's folder, or a hub data set (`name`, `name:configuration`, `name@folder`).
 
-    A `column` that the rows must have helps to find a table's header.
+    `column` names a column that the rows must have, which helps to find the header line of a CSV or TSV file.
     """
     try:
         yield from _rows(source, _records(source, split, column))
-    except UserError as error:  # It names its place, even if another row made us read this far.
+    # This error has its own location. As a RowError, it does not get another row's location added.
+    except UserError as error:
         raise RowError(str(error)) from None
     except UnicodeDecodeError:
         raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8") from None
@@ -115,7 +116,7 @@ def read_rows(source: str, split: str = "train", column: str | None = None) -> I
 
 
 def rows_in(name: str, records: Iterable[Any]) -> Iterator[Row]:
-    """The same for dictionaries in memory, such as a `datasets.Dataset`'s."""
+    """Yields rows from dictionaries in memory, such as those of a `datasets.Dataset`."""
     return _rows(name, _numbered(records if isinstance(records, list) else map(_without_filler, records)))
 
 
@@ -170,7 +171,7 @@ def _is_hub_name(source: str, suffix: str) -> bool:
 
 
 def _without_filler(value: Any, in_list: bool = False) -> Any:
-    """Arrow gives each message, call and tool in a column every field that any of them has, as a null."""
+    """Removes the null fields that Arrow adds to messages, tool calls and tools to give them all one schema."""
     if isinstance(value, list):
         return [_without_filler(item, in_list=True) for item in value]
     if not isinstance(value, dict):

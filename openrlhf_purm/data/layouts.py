@@ -1,4 +1,4 @@
-"""Recognises a file's layout from its first row, and turns its rows into pairs."""
+"""Detects a file's layout (how its columns express a preference) from its first row, and turns its rows into pairs."""
 
 import json
 import sqlite3
@@ -19,7 +19,7 @@ from openrlhf_purm.data.verdicts import SIGNED_COLUMNS, Winner, number, rating
 from openrlhf_purm.errors import UserError, require
 
 MAX_RESPONSES = 256
-"""The most rated responses to one prompt. Every two of them make a pair."""
+"""The most rated responses to one prompt. Every two of them make a pair, so the pairs grow quadratically."""
 
 RESPONSE_COLUMNS = ("response", "output", "answer", "completion")
 _BETTER_AND_WORSE = (
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
     name: str
     read: Callable[[Row], Iterable[Comparison]]
     gather: Callable[[Iterable[Row]], Iterable[Row]] = iter
-    """Brings together the rows that `read` needs at once."""
+    """Merges the rows that `read` needs to see together."""
 
 
 class NoPrompt(Exception):
@@ -61,7 +61,7 @@ class NoPrompt(Exception):
 
 @dataclass
 class Source:
-    """What the rows of one file share."""
+    """The settings and state shared by all the rows of one file."""
 
     columns: Columns
     all_rows: Callable[[], Iterable[Row]]
@@ -104,7 +104,10 @@ class Source:
 def read_pairs(
     source: str, columns: Columns | None = None, split: str = "train", tally: Tally | None = None, ties: bool = False
 ) -> Iterator[Pair]:
-    """The pairs that have a winner, or with `ties` all. `tally` learns the layout, and what was dropped or not read."""
+    """Yields the pairs that have a winner, and tied pairs too if `ties` is set.
+
+    `tally` records the layout, the dropped rows and the unread columns.
+    """
     return pairs_in(source, partial(read_rows, source, split), columns or Columns(), tally or Tally(), ties)
 
 
@@ -164,11 +167,11 @@ def recognise(row: Row, source: Source) -> Layout:
 
 
 class UnknownLayout(UserError):
-    """The rows are not pairs of any kind that is known."""
+    """The rows match no known layout of preference pairs."""
 
 
 def _better_and_worse(row: Row, source: Source) -> Layout | None:
-    """TRL, HH, ShareGPT, OpenAI, ms-swift and the benchmarks, which may have a list of texts on each side."""
+    """Chosen and rejected columns, as in TRL, HH, ShareGPT, OpenAI and ms-swift. Benchmarks may put lists in them."""
     sides = source.columns.chosen_key, source.columns.rejected_key
     if not any(map(row.has, sides)):
         defaults = sides == (Columns.chosen_key, Columns.rejected_key)
@@ -181,7 +184,7 @@ def _better_and_worse(row: Row, source: Source) -> Layout | None:
         lead = rating(row, ratings[0]) - rating(row, ratings[1]) if ratings else None
         margin = number(row["margin"], "margin") if row.get("margin") not in (None, "") else lead
         better, worse = (cell if _is_list_of_texts(cell) else [cell] for cell in (row[side] for side in sides))
-        # RewardBench 2 asks whether the right answer beats all the wrong ones. RM-Bench's styles count one by one.
+        # In RewardBench 2, the right answer must beat all the wrong ones. In RM-Bench, each pair counts separately.
         question = row.where if len(better) == 1 < len(worse) else None
         if row.get("subset") == "Ties":  # Their `id`, such as ref:7 or tied:7, says which two rows belong together.
             question = name if ":" in (name := str(row.get("id"))) else row.where
@@ -204,7 +207,7 @@ def _two_sides(row: Row, source: Source) -> Layout | None:
         cells = {side: row[side] for side in sides}
         if row.has("turn") and isinstance(
             cells[sides[0]], list
-        ):  # MT-Bench keeps both turns where it judges the first.
+        ):  # MT-Bench stores both turns even in rows that judge only the first.
             cells = {
                 side: _up_to_turn(cell, int(number(row["turn"], "turn")), source.tally) for side, cell in cells.items()
             }
@@ -230,7 +233,7 @@ def _two_sides(row: Row, source: Source) -> Layout | None:
 
 
 def _scored_choices(row: Row, source: Source) -> Layout | None:
-    """HHH, as the hub has it or as BIG-bench does."""
+    """Answer choices with scores, as in the HHH data set on the hub or in BIG-bench."""
 
     def read(row: Row) -> Iterator[Comparison]:
         targets = row.get("target_scores") or row["targets"]
@@ -305,7 +308,7 @@ def _rated_rows(row: Row, source: Source) -> Layout | None:
 
 
 LAYOUTS = (_better_and_worse, _two_sides, _scored_choices, _rated_list, _better_first, _rated_rows)
-"""Each looks at a file's first row, and says how to read the file if it is of its kind. The first to do so wins."""
+"""The layout detectors. Each gets a file's first row, and returns a `Layout` or None. The first match is used."""
 
 
 def _list_column(row: Row) -> str | None:
@@ -354,7 +357,7 @@ def _every_two(row: Row, source: Source, responses: list[Any], ratings: list[flo
 
 
 def _gathered(sample: Callable[[Row], Sample], tally: Tally, rows: Iterable[Row]) -> Iterator[Row]:
-    """For each prompt, one row that holds all of its rows, wherever they stood. They are sorted on disk."""
+    """Yields one row per prompt, holding all of that prompt's rows from anywhere in the file. Sorting is on disk."""
 
     def records() -> Iterator[tuple[str, str, str]]:
         for row in rows:

@@ -1,4 +1,4 @@
-"""One message of a conversation, and the many ways in which people write one."""
+"""One message of a conversation, and parsers for the common message formats."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
-"""ShareGPT's and ms-swift's turns whose whole content is a call."""
+"""The roles that ShareGPT and ms-swift use for turns whose whole content is a tool call."""
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _BODY_FIELDS = {"content", "value", "tool_calls", "function_call", "refusal", *REASONING_FIELDS}
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
@@ -26,14 +26,14 @@ class Message(NamedTuple):
     finished: bool = True
     """False if a limit on tokens cut the message off."""
     other_fields: str = ""
-    """Its tool calls, name and so on, as they were written. They are kept as JSON, so that a message is hashable."""
+    """The tool calls, name and other fields, unchanged. They are stored as JSON text so that a message is hashable."""
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
         return self.as_dict().get("tool_calls", [])
 
     def as_dict(self) -> dict[str, Any]:
-        """In the form that chat templates and OpenAI's API take, which `read_messages` reads back."""
+        """Returns the message in the form that chat templates and OpenAI's API take. `read_messages` parses it back."""
         fields: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.reasoning:
             fields["reasoning_content"] = self.reasoning
@@ -43,13 +43,13 @@ class Message(NamedTuple):
 
 
 def read_messages(value: Any) -> list[Message]:
-    """Messages in OpenAI's, Anthropic's or ShareGPT's form. `value` is a list of them, or one."""
+    """Parses one message or a list of messages in OpenAI's, Anthropic's or ShareGPT's format."""
     items = value if isinstance(value, list | tuple) and not isinstance(value, Message) else [value]
     return [message for item in items for message in _read(item)]
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    """The definitions of the tools that a model may call: a list, or JSON text that holds one."""
+    """Parses tool definitions from a list, or from JSON text that holds one."""
     tools = parsed(value or [])
     tools = [parsed(tool) for tool in (tools if isinstance(tools, list | tuple) else [tools])]
     require(
@@ -60,14 +60,14 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def is_finished(finished: Any, finish_reason: Any) -> bool:
-    """From a field `finished`, or from the `finish_reason` that vLLM and OpenAI give. Either may be None."""
+    """Whether a response ended on its own, given `finished` and vLLM's or OpenAI's `finish_reason` (or None)."""
     answer = "true" if finished in (None, "") else str(finished).strip().lower()
     require(answer in ("true", "false", "1", "0"), f"`finished` must be true or false, not {finished!r:.40}")
     return answer in ("true", "1") and finish_reason not in _CUT_OFF
 
 
 def parsed(value: Any) -> Any:
-    """What a JSON text holds. Anything else is returned as it is."""
+    """Parses a string of valid JSON. Any other value is returned unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -149,7 +149,7 @@ def _are_parts(content: Any) -> bool:
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    """Tool calls as they were written, except that a bare name with arguments gets OpenAI's wrapper."""
+    """Parses tool calls. A bare name with arguments is wrapped in OpenAI's format, and other calls are unchanged."""
     calls = parsed(value or [])
     calls = [parsed(call) for call in (calls if isinstance(calls, list) else [calls])]
     require(

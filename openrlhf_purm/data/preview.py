@@ -1,4 +1,4 @@
-"""Reads a file of any kind, and lays its rows out for a person to check."""
+"""Reads a file of pairs, samples or prompts, and formats its rows for `purm data`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
@@ -27,7 +27,7 @@ class Item(NamedTuple):
 
 
 class Shown(NamedTuple):
-    """What a model gets for one sample."""
+    """The exact input that a model receives for one sample."""
 
     texts: list[str]
     """One for each window."""
@@ -41,7 +41,7 @@ class Shown(NamedTuple):
 
 
 def read_anything(source: str, split: str, columns: Columns, tally: Tally) -> tuple[str, Iterator[Item]]:
-    """Whether the file holds pairs, samples or prompts, and its items."""
+    """Returns what the file holds ("pair", "sample" or "prompt"), and an iterator over its items."""
     try:
         pairs = read_pairs(source, columns, split, tally)
         pairs = chain([next(pairs)], pairs)
@@ -114,5 +114,5 @@ def _messages(messages: Sequence[Message]) -> list[str]:
 
 
 def _labelled(label: str, text: str) -> str:
-    """Later lines are indented, so that text cannot pass for another turn."""
+    """Prefixes the text with its label. Later lines are indented, so that they cannot be mistaken for another turn."""
     return f"{label}: " + text.replace("\n", "\n    ")

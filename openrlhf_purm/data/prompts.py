@@ -1,4 +1,4 @@
-"""The prompts of a PPO run: the text that the policy reads, and the row's own messages and label for the reward."""
+"""Reads a PPO run's prompts: the formatted text for the policy, and the messages and label for the reward."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,16 +22,16 @@ class Prompt:
     messages: list[Message]
     tools: list[dict[str, Any]]
     opening: str
-    """The first words of the response, if `text` ends with some, such as the start of a reasoning block."""
+    """The end of `text` that belongs to the response, such as an opening <think> tag. It is usually empty."""
     label: Any
     """The row's label exactly as it was written, for a user's own reward."""
     datasource: str
-    """OpenRLHF groups the figures of an evaluation by this."""
+    """OpenRLHF groups evaluation metrics by this name."""
 
 
 @dataclass(frozen=True)
 class PromptReader:
-    """Its fields, apart from the policy's tokenizer or processor, are OpenRLHF's flags of the same names."""
+    """Reads prompts from a file. `tokenizer` is the policy's, and the other fields are OpenRLHF's --data flags."""
 
     tokenizer: Any
     input_key: str = "input"
@@ -55,7 +55,7 @@ class PromptReader:
         require(labelled, f"{source} has no `{self.label_key}`, which --data.label_key names")
 
     def _column(self, row: Row) -> str:
-        """`input` is OpenRLHF's default. Where that is missing or empty, the column is found as it is for pairs."""
+        """Returns the prompt column. If OpenRLHF's default, `input`, is missing or empty, it is detected by name."""
         if self.input_key == "input" and not has_text(row.fields.get("input")):
             return prompt_column(row) or self.input_key
         return self.input_key

@@ -1,4 +1,4 @@
-"""Turns what a policy read and wrote, in its own template and special tokens, back into messages."""
+"""Parses the policy's prompts and responses, with their chat template and special tokens, back into messages."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ from openrlhf_purm.errors import UserError
 
 
 class QueryParser:
-    """Reads the dialects of the given tokenizers, then the well-known ones."""
+    """Parses text by trying the chat formats of the given tokenizers first, and then the well-known formats."""
 
     def __init__(self, tokenizers: Sequence[Any] = (), input_template: str | None = None) -> None:
         own = list(map(Dialect.of_tokenizer, tokenizers))
@@ -25,15 +25,15 @@ class QueryParser:
         self.before, _, self.after = (input_template or "{}").format("\0").partition("\0")
 
     def read_prompt(self, prompt: str) -> tuple[list[Message], str]:
-        """Its messages, and the first words of the response if it ends with some."""
+        """Returns the prompt's messages, and any text at its end that is the start of the response."""
         prompt = prompt.removeprefix(self.before).removesuffix(self.after)
         messages = find_dialect(prompt, self.dialects)[1] or [Message("user", trim(prompt, self.markers))]
         return messages, take_opening(messages, prompt)
 
     def read_feedback(self, text: str) -> tuple[list[Message], str]:
-        """The same for what an agent's environment said between two of the policy's turns.
+        """Like `read_prompt`, for the feedback that an agent's environment gives between two of the policy's turns.
 
-        Text that is not written as turns is a tool's result.
+        Text without role headers is treated as a tool result.
         """
         readings = [
             (before, messages)
@@ -49,7 +49,8 @@ class QueryParser:
         return Sample(messages, opening + without_ending(response, self.markers + self.endings))
 
     def from_query(self, query: str, prompt: str | None) -> Sample:
-        """A sample from OpenRLHF's query: the decoded prompt, perhaps cut from the left, then the response."""
+        """Parses an OpenRLHF query, which is the decoded prompt, possibly truncated on the left, and then the
+        response."""
         if prompt is not None:
             return self.from_parts(prompt, self._after_prompt(query, prompt))
         messages = find_dialect(query, self.dialects)[1]
@@ -58,11 +59,12 @@ class QueryParser:
         return self.from_text(query)
 
     def from_text(self, text: str) -> Sample:
-        """A whole conversation, whose last turn is the response. Text in no known template is a response to nothing."""
+        """Parses a conversation whose last turn is the response. Text in no known format gets an empty prompt."""
         dialect, messages = find_dialect(text, self.dialects)
         if messages and messages[-1].role != "assistant" and messages[-1].content:
             raise UserError(
-                "the text does not end with the assistant's turn, so nothing says where its response starts"
+                "the text does not end with the assistant's turn, so its response cannot be found. Send a "
+                "conversation that ends with the response"
             )
         start = dialect.last_response_start(text) if dialect else 0
         return self.from_parts(text[:start], text[start:])
@@ -70,7 +72,8 @@ class QueryParser:
     def _after_prompt(self, query: str, prompt: str) -> str:
         if query.startswith(prompt):
             return query[len(prompt) :]
-        # Decoding changes spaces and Unicode forms, and a cut can split a character, so compare what is left.
+        # Decoding can change white space and Unicode forms, and truncation can split a character. Ignore those
+        # differences when matching the prompt.
         query = trim(query + ".", self.markers)[:-1]
         wanted = _skeleton(trim(prompt + ".", self.markers)[:-1])
         remaining = _overlap(wanted, _skeleton(query)[: len(wanted)])
@@ -88,8 +91,8 @@ def _skeleton(text: str) -> str:
 
 
 def _overlap(left: str, right: str) -> int:
-    """The length of the longest end of `left` that starts `right` (Knuth–Morris–Pratt)."""
-    text = f"{right} {left}"  # Skeletons hold no spaces.
+    """Returns the length of the longest suffix of `left` that is a prefix of `right` (Knuth–Morris–Pratt)."""
+    text = f"{right} {left}"  # `_skeleton` has removed all spaces, so a space is a safe separator.
     borders = [0] * len(text)
     for position in range(1, len(text)):
         size = borders[position - 1]

@@ -1,4 +1,4 @@
-"""The one path from a sample to token ids, for training, evaluation, serving and gold."""
+"""Turns a sample into token ids. Training, evaluation, serving and gold all use this code."""
 
 import re
 from collections.abc import Sequence
@@ -16,13 +16,14 @@ Tokens = list[int]
 
 MIN_LEN = 16
 PROMPT_SHARE = 7 / 8
-"""A prompt may take this much of the length limit, however long its response is."""
+"""The largest fraction of the length limit that a prompt may take. It does not depend on the response's length."""
 
 
 @dataclass(frozen=True)
 class Rendered:
     windows: list[Tokens]
-    """One sequence, unless the response is too long: then one for each part of it, each after the prompt."""
+    """The token sequences to score. There is one, unless the response is too long. Then the response is split into
+    parts, and each window is the prompt followed by one part."""
     prompt_cut: int = 0
     """Tokens dropped from the middle of the prompt."""
     response_cut: int = 0
@@ -60,7 +61,7 @@ class Renderer:
         return self._write(sample, sample.prompt, sample.turns)
 
     def prompt_lengths(self, samples: Sequence[Sample], rendered: Sequence[Rendered]) -> list[int]:
-        """Where the response starts in each first window."""
+        """Returns the token position at which the response starts in each sample's first window."""
         prompts = self._encode([self._frame(sample)[0] for sample in samples])
         return [
             shared_length(self._cut(sample, prompt, item.prompt_cut), item.windows[0])
@@ -84,7 +85,7 @@ class Renderer:
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
     def _defuse(self, text: str) -> str:
-        """Breaks each spelled-out control token with a zero-width space, so that it is read as text."""
+        """Inserts a zero-width space into each control token in the text, so that it is tokenized as ordinary text."""
         return self._controls.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
     def _fit(self, sample: Sample, ids: Tokens) -> Rendered:
@@ -99,13 +100,13 @@ class Renderer:
         cut = max(0, len(before) - keep) if start > len(before) - keep // 2 else max(0, start - keep)
         prompt = self._cut(sample, prompt, cut)
         room = max(1, self.max_len - len(prompt) - len(closing))
-        # The last window overlaps the one before it, so that no window is a stub.
+        # The last window overlaps the previous one, so that every window has the full length.
         last = max(0, len(response) - room)
         windows = [prompt + response[offset : offset + room] + closing for offset in (*range(0, last, room), last)]
         return Rendered(windows, cut, last)
 
     def _cut(self, sample: Sample, prompt: Tokens, count: int) -> Tokens:
-        """The start holds the instructions and the end the question, so the tokens are taken from between them."""
+        """Removes `count` tokens from the middle of the prompt, keeping the instructions before and question after."""
         if not count:
             return prompt
         system = [message for message in sample.prompt[:1] if message.role in ("system", "developer")]

@@ -1,4 +1,4 @@
-"""Ways to say the same conversation to a chat template that would refuse it, or would leave a part of it out."""
+"""Rewrites that keep a conversation's content but fit it to a chat template that would reject or drop parts of it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -107,7 +107,7 @@ def system_in_user_message(conversation: Conversation) -> Conversation:
 
 
 def take_turns(conversation: Conversation) -> Conversation:
-    """Joins the messages that one speaker says in a row, and lets the user speak first."""
+    """Merges consecutive messages with the same role, and adds an empty user turn if the assistant speaks first."""
     messages: list[Fields] = []
     for message in conversation.messages:
         previous = messages[-1] if messages else {"role": None}
@@ -121,7 +121,7 @@ def take_turns(conversation: Conversation) -> Conversation:
 
 
 def one_exchange(conversation: Conversation) -> Conversation:
-    """Everything before the last response becomes one message of the user's."""
+    """Merges everything before the last response into one user message."""
     messages = conversation.messages
     end = len(messages) - (messages[-1]["role"] == "assistant")
     if end < 2:
@@ -147,4 +147,4 @@ REWRITES: tuple[Rewrite, ...] = (
     take_turns,
     one_exchange,
 )
-"""In the order in which they apply. An earlier one changes less, and is preferred."""
+"""The rewrites in the order in which they are applied. Earlier ones change less, so they are preferred."""

@@ -19,7 +19,7 @@ class RolloutReader:
         self.stops = {self.tokenizer.eos_token_id, *(number for number, token in added if token.special)}
 
     def __call__(self, prompt: Prompt, tokens: Tokens, actions: Sequence[tuple[int, int]], finished: bool) -> Sample:
-        """`actions` are the spans that the policy wrote. What the environment says after the last is not its work."""
+        """`actions` are the token spans that the policy wrote. Environment feedback after the last one is dropped."""
         if not actions:
             return Sample(prompt.messages, "", prompt.tools, finished=False)
         messages, tools, opening = prompt.messages, prompt.tools, prompt.opening
@@ -30,13 +30,13 @@ class RolloutReader:
             if number:
                 feedback, opening = self._parser.read_feedback(self._decode(tokens[actions[number - 1][1] : start]))
                 turns += feedback
-            # Only the one token that stopped the turn is dropped. All other padding is the policy's own.
+            # Drop only the stop token that ended the turn. Any other special tokens were written by the policy.
             stopped = end > start and tokens[end - 1] in self.stops and (finished or number + 1 < len(actions))
             turns.append(Message("assistant", opening + self._decode(tokens[start : end - stopped])))
         return Sample(messages, turns, tools, finished)
 
     def _is_end_of(self, text: str, tokens: Tokens) -> bool:
-        """OpenRLHF cuts a long prompt from the left."""
+        """Whether `tokens` are a suffix of the tokenized text. OpenRLHF truncates a long prompt on the left."""
         whole = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return whole[max(0, len(whole) - len(tokens)) :] == tokens
 

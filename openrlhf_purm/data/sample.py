@@ -1,4 +1,4 @@
-"""What a reward model scores, and what it learns from."""
+"""`Sample`, which a reward model scores, and `Pair`, which it trains on."""
 
 import hashlib
 import json
@@ -12,17 +12,17 @@ from openrlhf_purm.errors import UserError, require
 
 MAX_CHARACTERS = 2_000_000
 STRAY_SPACE = 3
-"""Up to this much white space at either end of a message comes from how it was saved or decoded, and is dropped.
-More is indentation or padding, which the model must see."""
+"""The most white space characters that are stripped from either end of a message, as artefacts of saving or decoding. A
+longer run is indentation or padding, which the model must see, so it is kept."""
 
 
 @dataclass(frozen=True, init=False)
 class Sample:
-    """One response to the messages before it. An agent's response is several turns, with its tools' results."""
+    """A prompt and one response to it. An agent's response can be several turns, including tool results."""
 
     prompt: tuple[Message, ...]
     turns: tuple[Message, ...]
-    """The response. It ends with a message of the assistant's."""
+    """The messages of the response. The last one is from the assistant."""
     tools_json: str
 
     def __init__(self, prompt: Sequence[Any], response: Any, tools: Any = None, finished: bool = True) -> None:
@@ -39,7 +39,7 @@ class Sample:
 
     @classmethod
     def from_messages(cls, messages: Any, tools: Any = None, finished: bool = True) -> Self:
-        """The response is the last message, with any tool calls and results that lead up to it."""
+        """Splits a conversation. The response is the last message, plus any tool calls and results just before it."""
         messages = read_messages(messages)
         roles, start = [message.role for message in messages], max(0, len(messages) - 1)
         while start and (roles[start - 1] == "tool" or roles[start - 1 : start + 1] == ["assistant", "tool"]):
@@ -70,12 +70,12 @@ class Sample:
 
     @property
     def context(self) -> tuple[tuple[Message, ...], str]:
-        """All that the policy was given. Samples that share it answer the same question."""
+        """The prompt and the tools. Samples with the same context are responses to the same question."""
         return self.prompt, self.tools_json
 
     @property
     def group(self) -> int:
-        """A number for its context, which is the same in every process."""
+        """A hash of the context, which is the same in every process."""
         return int.from_bytes(hashlib.blake2b(json.dumps(self.context).encode(), digest_size=7).digest())
 
     def __str__(self) -> str:
@@ -94,13 +94,13 @@ class Pair:
     target: float = 1.0
     """The probability that the chosen response is the better."""
     augmented: bool = False
-    """A method made it up, so it is trained on and nothing else."""
+    """Whether a method generated this pair. Such a pair is used only for training."""
     question: str | None = None
-    """In a benchmark, pairs that share this count as one question, which is right only if all of them are."""
+    """In a benchmark, pairs with the same value form one question, which is correct only if all its pairs are."""
     styles: tuple[int, int] | None = None
     """In RM-Bench, how elaborate the chosen and the rejected response are, from 0 to 2."""
     where: str = field(default="", compare=False)
-    """Its file, and its line or row."""
+    """The file and the line or row that the pair came from."""
 
 
 def _tidy(message: Message) -> Message:
@@ -122,4 +122,7 @@ def _check(texts: list[str]) -> None:
     try:
         "".join(texts).encode()
     except UnicodeEncodeError as error:
-        raise UserError(f"the text holds half of a character ({error.object[error.start]!r})") from None
+        raise UserError(
+            f"the text holds half of a character: the unpaired surrogate {error.object[error.start]!r} is not valid "
+            "Unicode. Remove it"
+        ) from None

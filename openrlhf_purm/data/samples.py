@@ -1,4 +1,4 @@
-"""Samples to score, as rows of a file or as Python values, and back into rows."""
+"""Reads samples from the rows of a file or from Python values, and converts samples back to rows."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from openrlhf_purm.errors import require
 
 
 def read_samples(source: str, split: str = "train", tally: Tally | None = None) -> Iterator[Sample]:
-    """A sample for each row. It has a prompt and a `response`, or its `messages` end with the response."""
+    """Yields a sample for each row. A row has a prompt and a `response`, or `messages` that end with the response."""
     tally = tally or Tally()
     for row in read_rows(source, split):
         with row.blamed():
@@ -36,7 +36,7 @@ def sample_in(row: Row, tally: Tally) -> Sample:
 
 
 def as_samples(prompts: Sequence[Any], responses: Sequence[Any] | None = None) -> list[Sample]:
-    """The arguments of `RewardModel.score`."""
+    """Converts the arguments of `RewardModel.score` to samples."""
     require(
         not isinstance(prompts, str | Mapping) and not isinstance(responses, str),
         "pass lists of prompts and responses, even for one sample",
@@ -55,7 +55,7 @@ def _whole(item: Any, number: int) -> Sample:
 
 
 def as_row(sample: Sample) -> dict[str, Any]:
-    """The JSON that `read_samples` reads back. The prompt and the response are text where text can say them."""
+    """Returns a row that `read_samples` reads back. Prompt and response are strings if that loses nothing."""
     prompt, last = sample.prompt, sample.turns[-1]._replace(finished=True)
     plain = (
         len(prompt) == 1 and prompt[0] == Message("user", prompt[0].content) and not find_dialect(prompt[0].content)[0]
@@ -72,7 +72,7 @@ def as_row(sample: Sample) -> dict[str, Any]:
 def read_candidates(
     source: str, split: str = "train", columns: Columns | None = None, tally: Tally | None = None
 ) -> list[list[Sample]]:
-    """Several responses to each prompt, in the order in which the prompts first come."""
+    """Returns the responses grouped by prompt, in the order in which the prompts first appear."""
     groups: defaultdict[Hashable, list[Sample]] = defaultdict(list)
     for sample in _candidates(source, split, columns or Columns(), tally or Tally()):
         groups[sample.context].append(sample)
@@ -91,6 +91,6 @@ def _candidates(source: str, split: str, columns: Columns, tally: Tally) -> Iter
             tally.unread.update(row.unread)
     elif any(map(first.has, ("response", "messages"))) and not any("rejected" in name for name in first.fields):
         yield from read_samples(source, split, tally)
-    else:  # A response may stand in many pairs, and is still one candidate.
+    else:  # A response that appears in several pairs counts as one candidate.
         pairs = read_pairs(source, columns, split, tally)
         yield from dict.fromkeys(side for pair in pairs for side in (pair.chosen, pair.rejected))

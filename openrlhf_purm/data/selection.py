@@ -1,4 +1,4 @@
-"""The stream of pairs that a model trains on: mixed, halved and flipped as asked."""
+"""Selects the training pairs: mixes data sets, takes a half or a sample, and flips labels, as configured."""
 
 import hashlib
 import heapq
@@ -16,7 +16,10 @@ from openrlhf_purm.errors import UserError, require
 
 
 def prompt_group(pair: Pair) -> int:
-    """A number that pairs share if their prompts open alike, the same in every process."""
+    """Returns a hash of the pair's first user message, which is the same in every process.
+
+    If that message is missing or empty, one of the responses is hashed instead.
+    """
     opening = next((message.content for message in pair.chosen.prompt if message.role == "user"), "")
     opening = opening or min(pair.chosen.response, pair.rejected.response)
     return int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=7).digest())
@@ -53,7 +56,7 @@ def mixing_weights(text: str, count: int, flag: str) -> list[float]:
 
 
 def mixing_order(sizes: Sequence[int], weights: list[float], seed: int) -> Iterator[int]:
-    """Which data set each row comes from, as in OpenRLHF. Small ones repeat until every one has been read through."""
+    """Yields the index of the data set for each row, as OpenRLHF mixes them. Each repeats until all are exhausted."""
     import numpy as np
     from datasets import Dataset, interleave_datasets
 

@@ -1,4 +1,4 @@
-"""From the cells of a row to samples: where the prompt is, and where the response starts."""
+"""Builds samples from a row's cells, by finding the prompt and the start of each response (each "side" of a pair)."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +27,7 @@ _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 
 
 def make_sample(prompt: Any, response: Any, tools: Any = None, finished: bool = True) -> Sample:
-    """The prompt is plain text, a transcript or messages. The response is text or messages."""
+    """Builds a sample. The prompt is plain text, a transcript or messages, and the response is text or messages."""
     if not isinstance(prompt, str):
         return Sample(prompt, response, tools, finished)
     dialect, messages = find_dialect(prompt)
@@ -77,9 +77,9 @@ def with_context(row: Row, prompt: Sequence[Message]) -> list[Message]:
 
 
 def read_sides(row: Row, column: str | None, cells: Mapping[str, Any] | Sequence[Any]) -> list[Sample]:
-    """Responses to the prompt in `column`. They may hold the prompt themselves.
+    """Returns a sample for each response in `cells`, with the prompt in `column`. A response may include the prompt.
 
-    `cells` is a list, or is keyed by the responses' columns. Each may then have a column such as `chosen_finished`.
+    `cells` is a list, or a mapping from column names. With a mapping, a column such as `chosen_finished` is read too.
     """
     prompt = prompt_in(row, column)
     names = list(cells) if isinstance(cells, Mapping) else [""] * len(cells)
@@ -96,7 +96,7 @@ def read_sides(row: Row, column: str | None, cells: Mapping[str, Any] | Sequence
 
 
 def split_sides(prompt: Any, *sides: Any) -> list[Sample]:
-    """Each side after its prompt. With no `prompt`, that is what the sides share at their start."""
+    """Returns a sample for each side. If `prompt` is None, the sides' common prefix is the prompt."""
     sides = tuple(map(as_text, sides))
     if all(isinstance(side, str) for side in sides):
         return _from_texts(prompt, sides)
@@ -106,7 +106,8 @@ def split_sides(prompt: Any, *sides: Any) -> list[Sample]:
     given = [] if prompt is None else list(make_sample(prompt, [Message("assistant", "")]).prompt)
     samples = []
     for messages in turns:
-        if messages not in whole:  # ms-swift gives one side whole, and of the other only its response.
+        # ms-swift gives the whole conversation for one side, and only the response for the other.
+        if messages not in whole:
             own = Sample.from_messages(whole[0]).prompt if whole and not given else given
             samples.append(Sample(_without_answer(own, turns), messages))
         elif isinstance(prompt, list) and not _repeats(prompt[-1:], messages):
@@ -118,12 +119,13 @@ def split_sides(prompt: Any, *sides: Any) -> list[Sample]:
 
 
 def are_plain_texts(*sides: Any) -> bool:
-    """Messages and transcripts show where their prompt ends, and plain texts do not."""
+    """Whether the sides are plain strings, which, unlike messages and transcripts, do not mark where the prompt
+    ends."""
     return all(isinstance(side, str) for side in sides) and not find_dialect(commonprefix(sides))[0]
 
 
 def as_text(value: Any) -> Any:
-    """JSON and Parquet may give a short text such as 4 or true another type."""
+    """Converts a number or a bool to a string. JSON and Parquet may store a short answer such as 4 or true that way."""
     return str(value) if isinstance(value, int | float) and value == value else value
 
 
@@ -131,7 +133,7 @@ def _from_texts(prompt: Any, sides: Sequence[str]) -> list[Sample]:
     shared = commonprefix(sides)
     dialect, turns = find_dialect(shared) if len(sides) > 1 else (None, [])
     if dialect and (prompt is None or _repeats(prompt, turns)):
-        # The response starts at the last shared turn of the assistant's: whatever follows is its text.
+        # The response is everything after the last assistant header that the sides share.
         start = dialect.last_response_start(shared)
     elif prompt is None and len(sides) > 1:
         start = len(shared) - len(re.split(r"\s", shared)[-1])
@@ -148,7 +150,7 @@ def _after(prompt: Any, side: str, sides: Sequence[str]) -> Sample:
 
 
 def _without_answer(prompt: Sequence[Message], sides: list[list[Message]]) -> Sequence[Message]:
-    """A column of messages may end with the chosen answer, which must not be in the other side's prompt."""
+    """Drops the prompt's last message if it is one of the responses, so that it does not leak into the other side."""
     answers = {side[-1].content.strip() for side in sides} if len(sides) > 1 else set()
     return (
         prompt[:-1] if prompt and prompt[-1].role == "assistant" and prompt[-1].content.strip() in answers else prompt
@@ -156,7 +158,7 @@ def _without_answer(prompt: Sequence[Message], sides: list[list[Message]]) -> Se
 
 
 def _repeats(prompt: Any, messages: Sequence[Message]) -> bool:
-    """Whether `messages` say all that the user and the system say in `prompt`."""
+    """Whether `messages` contain every message of `prompt`, apart from the assistant's."""
     turns = (find_dialect(prompt)[1] or [Message("user", prompt)]) if isinstance(prompt, str) else read_messages(prompt)
     said = {message.content.strip() for message in messages} | {""}
     return all(turn.content.strip() in said for turn in turns if turn.role != "assistant")

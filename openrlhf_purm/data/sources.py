@@ -23,7 +23,7 @@ class PairSource(NamedTuple):
 
     @classmethod
     def of(cls, pairs: Any, columns: Columns, split: str = "train") -> Self:
-        """From a path, a `datasets.Dataset`, a pandas table or a list of dictionaries."""
+        """Builds a source from a path, a `datasets.Dataset`, a pandas DataFrame or a list of dictionaries."""
         if isinstance(pairs, str | os.PathLike):
             return cls([str(pairs)], partial(read_pairs, str(pairs), columns, split))
         name = getattr(getattr(pairs, "info", None), "dataset_name", None) or "the given pairs"

@@ -1,4 +1,4 @@
-"""CSV and TSV, as people and spreadsheets save them."""
+"""Reads CSV and TSV files, allowing for the quirks of spreadsheets and scripts."""
 
 import ast
 import csv
@@ -47,12 +47,16 @@ def read_table(source: str, lines: Iterator[str], column: str | None) -> Iterato
 
 
 def _find_header(opening: list[str], usual: str, column: str | None) -> tuple[int, str]:
-    """The line and the separator that give `column`, familiar names, or the most names. The first such line wins."""
+    """Returns the header's line index and the separator.
+
+    The best candidate contains `column`, then has familiar column names, then has the most names. Of equally good
+    lines, the first is chosen.
+    """
     ways = []
     for separator in dict.fromkeys(usual + _SEPARATORS):
         reader, start = csv.reader(opening, delimiter=separator), 0
         with suppress(csv.Error):
-            for cells in reader:  # A line inside a quoted cell is no header, whatever it says.
+            for cells in reader:  # Parse by record, so that a line inside a quoted cell is never taken as the header.
                 ways.append((_likeness([cell.strip().strip('"') for cell in cells], column), -start, separator))
                 start = reader.line_num
     _, start, separator = max(ways, key=lambda way: way[:2], default=((), 0, usual))
@@ -70,7 +74,7 @@ def _likeness(cells: list[str], column: str | None) -> tuple[bool, int, int]:
 def _records(
     source: str, lines: Iterator[str], line: int, separator: str, spaced: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line and its cells. A spreadsheet quotes the cells of a TSV file, and a script seldom does."""
+    """Yields each row's first line number and its cells. TSV may be quoted (by spreadsheets) or not (by scripts)."""
     taken: list[str] = []
 
     def noted() -> Iterator[str]:
@@ -101,15 +105,15 @@ def _records(
 
 
 def _value(cell: str) -> Any:
-    """A cell is text, unless it holds messages: as JSON, or as pandas writes them."""
+    """Parses a cell that holds messages, as JSON or as pandas writes them. Any other cell stays text."""
     if not re.match(rf"""\s*\[?\s*\{{\s*["']{_MESSAGE_FIELD}["']\s*:""", cell):
         return cell
     if (value := parsed(cell)) is cell:
         with suppress(ValueError, SyntaxError):
-            # An array is written with no commas between its messages.
+            # pandas writes a NumPy array with no commas between its messages.
             value = ast.literal_eval(re.sub(rf"\}}\s+(?=\{{'{_MESSAGE_FIELD}': )", "}, ", cell.strip()))
     if value is cell and cell.lstrip().startswith("["):
-        raise csv.Error("a cell starts like a list of messages, and is not one")
+        raise csv.Error("a cell starts like a list of messages, but cannot be parsed as one. Write it as valid JSON")
     # An answer can be JSON too, such as {"value": 4}.
     items = value if isinstance(value, list) else [value]
     return value if all(isinstance(item, dict) and {"role", "from"} & {*item} for item in items) else cell

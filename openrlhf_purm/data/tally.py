@@ -1,4 +1,4 @@
-"""What became of the rows that were read."""
+"""Counts of the rows that were kept, dropped or truncated while reading."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ class Tally:
     kept: int = 0
     layouts: list[str] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
-    """By reason."""
+    """The number of dropped rows or pairs for each reason."""
     unread: Counter[str] = field(default_factory=Counter)
     """For each column, the rows in which it held text that was not read."""
     augmented: int = 0
@@ -24,7 +24,7 @@ class Tally:
 
     @property
     def cuts(self) -> str:
-        return f"cut the prompt of {self.prompt_cut:,} and a response of {self.response_cut:,}"
+        return f"{self.prompt_cut:,} of them had a prompt cut, and {self.response_cut:,} had a response cut"
 
     def note_layout(self, layout: str) -> None:
         if layout not in self.layouts:

@@ -15,9 +15,10 @@ from openrlhf_purm.errors import require
 
 
 def tokenized(pairs: Iterable[Pair], render: Renderer, tally: Tally | None = None, starts: bool = False) -> Any:
-    """A `datasets.Dataset` with a row for each pair whose sides differ.
+    """Returns a `datasets.Dataset` with a row for each pair whose two sides have different tokens.
 
-    `given` is a row's place in `pairs`. With `starts`, `start` is where its chosen response starts.
+    The column `given` is the pair's index in `pairs`. If `starts` is set, the column `start` is the token position at
+    which the chosen response starts.
     """
     import pyarrow as pa
     from datasets import Dataset
@@ -29,7 +30,7 @@ def tokenized(pairs: Iterable[Pair], render: Renderer, tally: Tally | None = Non
         "augmented": pa.bool_(),
     }
     schema, tally = pa.schema(types), tally or Tally()
-    with tempfile.TemporaryFile() as file:  # It has no name, so even a kill leaves nothing behind.
+    with tempfile.TemporaryFile() as file:  # The file has no name, so a killed process leaves nothing behind.
         with pa.ipc.new_stream(file, schema) as writer:
             for chunk in chunks(enumerate(pairs), 1024):
                 writer.write_table(pa.Table.from_pylist(list(_rows(chunk, render, tally, starts)), schema))
@@ -41,7 +42,7 @@ def tokenized(pairs: Iterable[Pair], render: Renderer, tally: Tally | None = Non
 
 
 def digest(data: Any) -> str:
-    """Changes with any token, label or the order of the pairs."""
+    """Returns a hash of the data set, which changes with any token, any label or the order of the pairs."""
     found = hashlib.sha256()
     for batch in data.data.table.to_batches():
         found.update(batch.serialize())
@@ -49,7 +50,7 @@ def digest(data: Any) -> str:
 
 
 def _rows(chunk: list[tuple[int, Pair]], render: Renderer, tally: Tally, starts: bool) -> Iterator[dict[str, Any]]:
-    """A response that is too long keeps its first window."""
+    """Yields the tokenized pairs. For a response that is too long, only the first window is kept."""
     pairs = [pair for _, pair in chunk]
     sides = render([side for pair in pairs for side in (pair.chosen, pair.rejected)])
     firsts = render.prompt_lengths([pair.chosen for pair in pairs], sides[0::2]) if starts else [0] * len(pairs)

@@ -10,7 +10,8 @@ from openrlhf_purm.data.files import Row
 from openrlhf_purm.errors import UserError, require
 
 SIGNED_COLUMNS = ("overall_preference", "preference_strength")
-"""HelpSteer's, which run from −3 for the first side to 3 for the second. Other sets use the opposite sign."""
+"""HelpSteer's columns, where −3 strongly prefers the first response and 3 the second. Other data sets use the opposite
+sign."""
 
 _TIE = re.compile(r"(tie|tied|draw|both|bothbad|neither|equal|same)(\W.*|_.*)?")
 _SIDE = re.compile(
@@ -21,7 +22,7 @@ _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
 def number(value: Any, column: str) -> float:
-    """A rating. True and false count as 1 and 0, and a decimal comma as a point."""
+    """Parses a rating. True and false count as 1 and 0, and a decimal comma as a decimal point."""
     text = str(value).strip().lower().replace("−", "-")
     require(
         not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text),
@@ -34,12 +35,12 @@ def number(value: Any, column: str) -> float:
 
 
 def rating(row: Row, column: str) -> float:
-    """Higher is better, so a rank counts downwards."""
+    """Returns a rating for which higher is better. A rank is therefore negated."""
     return number(row[column], column) * (-1 if re.search(r"(^|_)rank(ing)?($|_)", column.lower()) else 1)
 
 
 class Winner:
-    """Reads a label that names a side as its column does: 2 for `output_2`, and `b` or `model_b` for `response_b`."""
+    """Parses a label that names the winner by its column: 2 for `output_2`, or `b` or `model_b` for `response_b`."""
 
     def __init__(
         self, column: str, sides: tuple[str, str], labels: tuple[str, ...], all_rows: Callable[[], Iterable[Row]]
@@ -47,7 +48,7 @@ class Winner:
         self.column, self.sides, self.all_rows = column, sides, all_rows
         self.labels = [_normal(label) for label in labels]
         self.ends = [re.sub(r".*[ _]|^\D+(?=\d$)", "", side.lower()) for side in sides]
-        """What tells each side from the other: the `2` of `output_2` and `output2`, or the `b` of `model b`."""
+        """The suffix that identifies each side: the `2` of `output_2` and `output2`, or the `b` of `model b`."""
 
     @property
     def gives_margin(self) -> bool:
@@ -85,7 +86,10 @@ class Winner:
         return None
 
     def _by_number(self, value: float) -> float | None:
-        """A number means nothing alone: 1 is the first side among 1 and 2, and may be the second among 0, 1 and 2."""
+        """Interprets a numeric label using all the labels in the file. Returns None if it is ambiguous.
+
+        For example, 1 means the first side if the labels are 1 and 2, but may mean the second if they are 0, 1 and 2.
+        """
         if self.gives_margin:
             return -value if abs(value) <= 3 else None
         numbers = self._numbers
@@ -96,7 +100,7 @@ class Winner:
         else:
             return None
         middle = (first + second) / 2
-        # AlpacaEval's lie anywhere between 1 and 2. A fraction of 1 could be either side's chance.
+        # AlpacaEval's soft labels lie between 1 and 2. A label between 0 and 1 could be either side's probability.
         soft = (first, second) == (1, 2) and all(1 <= number <= 2 for number in numbers)
         return (middle - value) * (second - first) if soft or numbers <= {first, middle, second} else None
 

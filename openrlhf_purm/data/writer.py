@@ -1,7 +1,8 @@
-"""Writes a conversation with a chat template, so that none of its text is lost.
+"""Formats a conversation with a chat template, making sure that none of its text is lost.
 
-Templates drop what they do not expect, and say nothing. So each new shape of conversation is first written with a
-mark in place of every text. If a mark is missing from the result, the conversation is rewritten until none is.
+Templates silently drop what they do not expect. So each new conversation structure is first formatted with a unique
+marker in place of every text. If an essential marker is missing from the result, rewrites are applied to the
+conversation until none is missing.
 """
 
 import json
@@ -20,15 +21,15 @@ from openrlhf_purm.errors import UserError, first_line
 log = logging.getLogger(__name__)
 
 CUT_OFF = " [cut off]"
-"""Follows an unfinished message. Leaving out its end-of-turn token instead would make the head read the state of
-whatever word came last, which it was never trained on."""
+"""Appended to a truncated message. The alternative, leaving out the end-of-turn token, would make the head read the
+hidden state of an arbitrary last token, which it was never trained on."""
 
 SLOT = "Zq0slot0qZ"
-"""Stands for a text, to find what a template writes around it. No template changes or escapes letters and digits."""
+"""A placeholder for finding what a template writes around a text. No template changes or escapes letters and digits."""
 
 _FIXED_DAY = date(2024, 7, 26)  # Some templates write today's date, which would change every score overnight.
 _STRUCTURE = ("role", "type", "required")
-"""Fields whose values a template acts on, so they keep them when the texts are marked."""
+"""Fields whose values control a template's logic, so they are not replaced with markers."""
 _ESSENTIAL = (
     ("messages", "content"),
     ("messages", "reasoning_content"),
@@ -48,14 +49,15 @@ class Mark(NamedTuple):
     text: str
     field: str
     essential: bool
-    """A template may leave out a name, an id or a detail of a tool's schema. That is reported, and not mended."""
+    """Whether the template must output this text. Losing a name, an id or a detail of a tool's schema is only
+    logged."""
 
 
 class Writer:
-    """`defuse` is applied to every text just before the template sees it.
+    """Formats conversations with a tokenizer's chat template. `defuse` is first applied to every text.
 
-    With `for_policy` the text ends by opening the assistant's turn, and the template decides what to do with the
-    date and with the reasoning of earlier turns, as it will when the policy is deployed.
+    With `for_policy`, the text ends by opening the assistant's turn. The template then also handles the date and the
+    reasoning of earlier turns in its own way, as it will when the policy is deployed.
     """
 
     def __init__(self, tokenizer: Any, defuse: Callable[[str], str] = str, for_policy: bool = False) -> None:
@@ -65,14 +67,14 @@ class Writer:
         self._forms = lru_cache(4096)(self._find_forms)
         self._in_parts = False
         exchange = [{"role": role, "content": SLOT} for role in ("user", "assistant")]
-        # The templates of some multimodal models read only content that comes in parts.
+        # The templates of some multimodal models read content only if it is a list of parts.
         self._in_parts = self.as_given(exchange[: 1 if for_policy else 2]).count(SLOT) < (1 if for_policy else 2)
 
     def __call__(self, messages: Sequence[Message], tools: list[Fields]) -> str:
         conversation = Conversation(list(map(_as_fields, messages)), tools)
         shape = json.dumps(_marked(conversation)[0])
         refusals: list[str] = []
-        # The first form nearly always serves. Only a template that checks the real texts can still refuse it.
+        # The first form nearly always works. It can fail only if the template inspects the actual texts.
         for count in range(1, len(REWRITES)):
             forms, refusal = self._forms(shape, count)
             if len(forms) < count:
@@ -85,14 +87,14 @@ class Writer:
         raise UserError(f"the chat template cannot write this conversation: {refusals[0]}")
 
     def as_given(self, messages: list[Fields], **settings: Any) -> str:
-        """What the template makes of these messages with no help, or nothing if it refuses them."""
+        """Applies the template to the messages without any rewrite. Returns "" if the template rejects them."""
         try:
             return self._apply(Conversation(messages, []), **settings)
         except Unwritable:
             return ""
 
     def _find_forms(self, shape: str, count: int) -> tuple[list[tuple[Rewrite, ...]], str]:
-        """The `count` mildest sets of rewrites that lose nothing, and why the first of the others failed."""
+        """Returns the `count` least invasive sets of rewrites that lose no text, and the first failure's reason."""
         conversation, marks = _marked(Conversation(*json.loads(shape)))
         needed = [m for m in marks if m.essential and not (self.for_policy and m.field == "reasoning_content")]
         forms, refusal = [], ""
@@ -118,7 +120,8 @@ class Writer:
             log.info(f"the {reader} does not read `{'`, `'.join(new)}`: its chat template leaves such fields out")
 
     def _write(self, conversation: Conversation) -> str:
-        """Templates cut the reasoning and the padding out of the assistant's words. Those are then put back whole."""
+        """Applies the template. If it strips reasoning or padding from an assistant message, the full text is
+        restored."""
         conversation = Conversation(*_map_texts(conversation, self.defuse))
         text = self._apply(conversation)
         said = [message["content"] for message in conversation.messages if message["role"] == "assistant"]
@@ -168,7 +171,7 @@ def _rewritten(conversation: Conversation, rewrites: Sequence[Rewrite]) -> Conve
 def _all_forms(
     conversation: Conversation, rewrites: Sequence[Rewrite]
 ) -> Iterator[tuple[tuple[Rewrite, ...], Conversation]]:
-    """Each form that some of the rewrites give. Those that do without the last rewrite come first."""
+    """Yields the conversation under each subset of the rewrites. Subsets without the last rewrite come first."""
     if not rewrites:
         yield (), conversation
         return
@@ -208,7 +211,7 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _squeezed(text: str) -> str:
-    """A template may lay a reasoning block out in its own way."""
+    """Removes short runs of white space before comparing, because a template may reformat a reasoning block."""
     return _SHORT_SPACE.sub("", text)
 
 
