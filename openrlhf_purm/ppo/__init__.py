@@ -1,1 +1,1 @@
-"""The Ray door: the only place that imports OpenRLHF or Ray."""
+"""Runs PPO on Ray. This is the only package that imports OpenRLHF or Ray."""

@@ -15,7 +15,7 @@ from openrlhf_purm.folders import BEST_FILE, POLICY, RUN_FILE, claim
 log = logging.getLogger(__name__)
 
 WHOLE = "metric.json"
-"""OpenRLHF writes this into a checkpoint last."""
+"""OpenRLHF writes this file into a checkpoint last, so its presence shows that the checkpoint is complete."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Checkpoints:
         return [self.path / role for role in ("_actor", "_critic")]
 
     def policy(self, step: int) -> Path:
-        """Beside DeepSpeed's state, the weights as transformers or PEFT saves them. They are deleted with it."""
+        """The folder with the policy's weights in transformers or PEFT format. It is deleted with its checkpoint."""
         return self.folders[0] / f"global_step{step}" / "policy"
 
     def latest(self) -> int | None:
@@ -40,16 +40,19 @@ class Checkpoints:
         return max((int(tag.removeprefix("global_step")) for tag in set.intersection(*tags)), default=None)
 
     def point_at(self, step: int) -> None:
-        """After a kill, DeepSpeed's `latest` can name half a checkpoint, or different steps for policy and critic."""
+        """Makes `step` the checkpoint to resume from, and deletes incomplete checkpoints.
+
+        After a kill, DeepSpeed's `latest` can name an incomplete checkpoint, or differ between policy and critic.
+        """
         for folder in filter(Path.exists, self.folders):
             write_text(folder / "latest", f"global_step{step}")
-            for state in folder.glob("global_step*"):  # It would count as one of the few that are kept.
+            for state in folder.glob("global_step*"):  # An incomplete checkpoint would count towards --ckpt.max_num.
                 if not (state / WHOLE).exists():
                     shutil.rmtree(state)
 
 
 def export_policy(run: Path, step: int | None, out: Path | None) -> Path:
-    """Copies a checkpoint's policy out of the run, which will delete it once there are newer ones."""
+    """Copies a checkpoint's policy to a folder of its own, because a run deletes its older checkpoints."""
     checkpoints = Checkpoints(run / read_json(run / RUN_FILE).get("checkpoints", "checkpoints"), has_critic=False)
     states = (int(path.name.removeprefix("global_step")) for path in checkpoints.folders[0].glob("global_step*"))
     steps = sorted(one for one in states if checkpoints.policy(one).exists())
@@ -63,7 +66,7 @@ def export_policy(run: Path, step: int | None, out: Path | None) -> Path:
 
 
 class Best:
-    """The folder `best`, which holds the policy with the highest value so far, and `best.json` to say what that was."""
+    """Manages the folder `best`: the best policy so far, and `best.json` with its step, metric and value."""
 
     def __init__(self, output: Path) -> None:
         self.folder = output / "best"
@@ -71,7 +74,8 @@ class Best:
         self.new, self.old = output / ".best-new", output / ".best-old"
 
     def check(self) -> None:
-        """Refuses a `best` that is the user's own, or that is damaged. Either would stop the run much later."""
+        """Raises an error if `best` was not written by a run or is damaged. Either would otherwise stop the run
+        later."""
         require(
             self.record.exists() or not self.folder.exists(),
             f"{self.folder} would be replaced by the best policy, and no run wrote it. Move it away",
@@ -82,8 +86,11 @@ class Best:
     def offer(
         self, step: int, metric: str, value_at: Callable[[int], float | None], save: Callable[[Path], object]
     ) -> None:
-        """`value_at` gives this step's value, and the held step's too if that may have changed."""
-        if self.old.exists() and not self.folder.exists():  # A kill came between the two renames below.
+        """Saves this step's policy if it is the best so far.
+
+        `value_at` gives the metric at a step. If it has a value for the saved step, that replaces the recorded one.
+        """
+        if self.old.exists() and not self.folder.exists():  # The process was killed between the two renames below.
             self.old.rename(self.folder)
         self.check()
         held = read_json(self.record) if self.record.exists() else {}

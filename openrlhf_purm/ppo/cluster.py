@@ -44,10 +44,10 @@ _LOOPBACK = {
 _WITHOUT_CUDA = {
     "DS_ACCELERATOR": "cpu",
     "OPENRLHF_VLLM_MODULE": "openrlhf_purm.ppo.cpu.engine",
-    # The actors take turns, so each gets every core, and gives it up when idle.
+    # The actors run one after another, so each may use every core. Idle threads sleep instead of spinning.
     "OMP_NUM_THREADS": str(torch.get_num_threads()),
     "OMP_WAIT_POLICY": "PASSIVE",
-    # glibc would hand each step's large tensors back to the kernel, and fault them in again.
+    # By default, glibc returns each step's large tensors to the kernel and then page-faults them in again.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**31),
     "TQDM_DISABLE": "1",
@@ -60,16 +60,16 @@ Name = TypeVar("Name", str, str | None)
 
 
 def absolute(name: Name) -> Name:
-    """A cluster's workers start in another folder. A hub's name stays as it is."""
+    """Makes a local path absolute, because a cluster's workers start in another folder. A hub name is unchanged."""
     return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
 @dataclass(frozen=True)
 class Cluster:
     address: str | None
-    """None for a private Ray."""
+    """The address of an existing cluster, or None to start a private Ray instance."""
     cuda: bool
-    """Whether the released OpenRLHF runs on GPUs, or the patched copy on CPUs."""
+    """True if the released OpenRLHF runs on GPUs, and false if the patched copy runs on CPUs."""
     environment: dict[str, str]
 
     @classmethod
@@ -95,7 +95,8 @@ class Cluster:
         return cls(address, cuda, environment)
 
     def gpus(self, config: PPOConfig) -> Gpus | None:
-        """Those to plan for. None on a CPU, and on a head node that has no GPU, unless --plan says what there is."""
+        """Returns the GPUs to plan memory for. Without a local GPU it returns None, unless the --plan flags
+        give some."""
         found = Gpus.find(config.plan, config.dry_run, elsewhere=self.cuda)
         if not (found and self.address) or config.plan.gpus:
             return found
@@ -104,7 +105,7 @@ class Cluster:
         return found._replace(nodes=len(counts), per_node=min(counts)) if counts else found
 
     def private_node(self, config: PPOConfig, gpus: int) -> Node:
-        """What a private Ray would have. OpenRLHF places its actors by GPU, so a CPU pretends to have some."""
+        """Returns a private Ray's resources. OpenRLHF places actors by GPU, so a CPU machine declares fake GPUs."""
         require(
             not any(part.labels for part in config.workers.values()), "node_label needs a cluster: give --ray.address"
         )
@@ -123,7 +124,7 @@ class Cluster:
 
     @contextmanager
     def connected(self, config: PPOConfig, gpus: int) -> Iterator[None]:
-        """Whatever ends the block, every process that it started has ended too."""
+        """Connects to Ray for the block. However the block ends, all child processes started in it are ended too."""
         import ray
 
         before = set(psutil.Process().children(recursive=True))
@@ -133,7 +134,7 @@ class Cluster:
                 self._join()
             else:
                 self._start(self.private_node(config, gpus), scratch.name)
-            exit_on_sigterm()  # Ray has put in a handler of its own.
+            exit_on_sigterm()  # Ray has replaced our SIGTERM handler with its own.
             yield
         finally:
             handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -160,11 +161,11 @@ class Cluster:
         import ray
 
         resources: dict[str, Any] = {}
-        if not self.cuda:  # No machine has GPUs with these numbers.
+        if not self.cuda:  # Give Ray fake GPU ids, which no real machine has.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(1000 + number) for number in range(int(node.gpus)))
             os.environ["OPENRLHF_RENDEZVOUS_DIR"] = scratch
             resources = {"num_gpus": node.gpus, "num_cpus": node.gpus + 1, "object_store_memory": 2**30}
-        # Ray's API server asks the cloud metadata addresses where it runs, even with usage statistics off.
+        # Skip Ray's API server. It queries cloud metadata addresses even when usage statistics are off.
         with patch("ray._private.node.Node.start_api_server"):
             ray.init("local", include_dashboard=False, **{"num_cpus": node.cpus} | resources)
 

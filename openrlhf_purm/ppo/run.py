@@ -30,11 +30,11 @@ Scorer = TypeVar("Scorer", bound=GoldConfig)
 
 
 def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
-    """Returns a summary of the plan that it carried out, or in a dry run would have."""
+    """Runs PPO and returns a summary of its plan. A dry run only returns the summary."""
     config = _resolved(config, resuming=any(flag.startswith("--ckpt.load") for flag in openrlhf_flags))
     preflight.check_reward(config)
     cluster = Cluster.prepare(config.ray.address)
-    from openrlhf_purm.ppo.openrlhf.job import Job  # It imports OpenRLHF, which can now be found.
+    from openrlhf_purm.ppo.openrlhf.job import Job  # This imports OpenRLHF, so it must come after `Cluster.prepare`.
 
     hardware = cluster.gpus(config)
     job = Job(config, openrlhf_flags, cluster.cuda or bool(hardware), hardware)
@@ -72,11 +72,11 @@ def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
 
 
 def _fit(job: "Job", gpus: Gpus) -> dict[str, Any]:
-    """Returns what was chosen, and each kind of GPU's peaks."""
+    """Fits the job to the GPUs. Returns the chosen settings, and the peak memory of each group of GPUs."""
     try:
         job.fit_on(gpus)
     except Unplannable as error:
-        log.warning(f"the memory that this run needs is not known, so the sizes are the defaults: {error}")
+        log.warning(f"cannot estimate the memory that this run needs, so the default memory settings are used: {error}")
         return {}
     peaks = {kind: in_gib(phases) for kind, phases in memory.peaks(job.plan, gpus).items()}
     return {"sizes": vars(job.plan.sizes), "gpu_gib": round(gpus.size / GIB, 1), "peak_gib": peaks}
@@ -86,7 +86,7 @@ def _resolved(config: PPOConfig, resuming: bool) -> PPOConfig:
     models = ",".join(f"{name}={absolute(path)}" for name, path in config.reward.models.items())
     earlier = RunLog(config.ckpt.output_dir)
     kept = earlier.description()["penalty"] if resuming and earlier.run.exists() else {}
-    # A command that names no penalty means excess if it sets that one's option, or resumes a run that had it.
+    # If no penalty is named, use excess when --penalty.trusted is set or when the resumed run used excess.
     excess = "trusted" in config.penalty.options or kept.get("shaping") == "excess"
     penalty = resolve(config.penalty, default="excess" if excess else "posterior")
     return replace(

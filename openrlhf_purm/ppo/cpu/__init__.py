@@ -1,1 +1,1 @@
-"""What runs OpenRLHF without CUDA: a patched private copy, and an engine that stands in for vLLM."""
+"""Runs OpenRLHF without CUDA, using a patched private copy of it and a replacement for vLLM."""

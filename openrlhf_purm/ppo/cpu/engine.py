@@ -22,7 +22,7 @@ TokensPrompt = dict
 
 BATCH_SIZE = 64
 ARRIVAL_GAP = 0.02
-"""A step's prompts come one by one. Generation starts once none has come for this many seconds."""
+"""A step's prompts arrive one by one. Generation starts once none has arrived for this many seconds."""
 
 Request = tuple[Tokens, SamplingParams]
 
@@ -83,7 +83,7 @@ class AsyncLLMEngine:
 
     async def pause_generation(self, mode: str) -> None:
         self.running.clear()
-        await self.batcher([])  # Returns after what is already under way.
+        await self.batcher([])  # Wait for the batches that are already queued.
 
     async def resume_generation(self) -> None:
         self.running.set()
@@ -92,6 +92,6 @@ class AsyncLLMEngine:
         return False
 
     async def _free_gpu_memory(self, **_: Any) -> None:
-        """There is none, nor a prefix cache."""
+        """Does nothing: this engine has no GPU memory and no prefix cache."""
 
     sleep = wake_up = reset_prefix_cache = _free_gpu_memory

@@ -24,7 +24,7 @@ _DOWNLOAD = f"download openrlhf=={VERSION} --no-deps --python-version 3.11 --pla
 
 
 def prepare() -> Path:
-    """The folder to put on Python's path. It appears whole or not at all, however many processes ask at once."""
+    """Builds the copy if needed, and returns the folder to put on Python's path. Concurrent calls are safe."""
     patches = sorted(Path(str(files("openrlhf_purm_patches"))).glob("*.patch"))
     digest = hashlib.sha256(b"".join(patch.read_bytes() for patch in patches)).hexdigest()[:12]
     cache = Path(os.environ.get("PURM_CACHE") or user_cache_path("openrlhf-purm")).resolve()
@@ -38,7 +38,7 @@ def prepare() -> Path:
 
 
 def _build(copy: Path, scratch: Path, patches: list[Path]) -> None:
-    import patch_ng  # A GPU node, which is sent this package by Ray, may not have it.
+    import patch_ng  # Imported here because a GPU node that receives this package through Ray may not have it.
 
     shutil.rmtree(scratch, ignore_errors=True)
     with zipfile.ZipFile(_wheel(scratch)) as wheel:

@@ -35,15 +35,17 @@ class Logprob:
 @dataclass(frozen=True)
 class Completion:
     token_ids: Tokens
-    """With the end-of-sequence token, as in vLLM."""
+    """The generated tokens, including the end-of-sequence token, as in vLLM."""
     text: str
     finish_reason: str
     logprobs: list[dict[int, Logprob]]
 
 
 class Sampler:
-    """Unlike `generate`, it reads a repeated prompt once, drops finished rows, and ignores the model's own top-k or
-    repetition penalty, which would put the rollouts off policy. Its draws do not depend on how requests are batched.
+    """Samples completions from a causal language model. The random draws do not depend on how requests are batched.
+
+    Unlike transformers' `generate`, it computes a repeated prompt once and drops finished rows from the batch. It also
+    ignores the model's default top-k and repetition penalty, which would make the rollouts off-policy.
     """
 
     def __init__(self, name: str, seed: int, trust_remote_code: bool = False) -> None:
@@ -57,7 +59,7 @@ class Sampler:
 
     @torch.inference_mode()
     def __call__(self, prompts: Sequence[Tokens], limits: Sequence[int], params: SamplingParams) -> list[Completion]:
-        """A completion of each prompt, of at most its limit."""
+        """Returns one completion for each prompt, with at most the matching number of tokens in `limits`."""
         uniforms = torch.stack([self._uniforms(prompt, max(limits)) for prompt in prompts])
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         width = max(map(len, prompts))
@@ -75,7 +77,7 @@ class Sampler:
             with fast_linears(self.model):
                 output = self.model(input_ids, **inputs, use_cache=True, logits_to_keep=1)
             logits, cache = output.logits[:, -1], output.past_key_values
-            if rows is not None:  # The rows that go on: at first with repeats, and later without the finished ones.
+            if rows is not None:  # At the first step, `rows` copies repeated prompts. Later it drops finished rows.
                 cache.reorder_cache(rows)
                 logits, mask, rows = logits[rows], mask[rows], None
             if step < params.min_tokens:
@@ -107,7 +109,7 @@ class Sampler:
 
 
 def _draw(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
-    """A token for each row, with its log-probability. Inverting the CDF takes one random number, not one a token."""
+    """Samples a token and its log-probability for each row. Inverting the CDF needs only one random number per row."""
     if params.temperature == 0:
         logits = logits.masked_fill(torch.arange(logits.shape[1]) != logits.argmax(-1, keepdim=True), -torch.inf)
     elif params.temperature != 1:

@@ -26,7 +26,8 @@ from openrlhf_purm.reward.run_log import RunLog
 log = logging.getLogger(__name__)
 
 POSTERIOR_KL, EXCESS_KL = 0.1, 0.04
-"""The KL coefficients that these penalties were tuned with. Neither stops hacking without one."""
+"""The KL coefficients that the posterior and excess penalties were tuned with. Neither penalty prevents reward hacking
+without a KL term."""
 
 _OURS = "agent"
 _WITHOUT_CUDA = (
@@ -36,7 +37,7 @@ _WITHOUT_CUDA = (
 
 
 def read_arguments(config: PPOConfig, flags: list[str], cuda: bool, gpus: Gpus | None) -> Any:
-    """The arguments for OpenRLHF's `train`. The user's flags come after our defaults, and so win."""
+    """Returns the arguments for OpenRLHF's `train`. The user's flags come after our defaults, so they override them."""
     output = config.ckpt.output_dir.resolve()
     defaults = {
         "--ckpt.output_dir": output,
@@ -48,7 +49,8 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool, gpus: Gpus |
     }
     require(
         not (given("--train.agent_func", flags) and given("--reward.remote_url", flags)),
-        "OpenRLHF ignores --reward.remote_url beside --train.agent_func_path. Give the reward from your executor",
+        "OpenRLHF ignores --reward.remote_url when --train.agent_func_path is set. Return the reward from your "
+        "executor instead",
     )
     ours = [str(word) for item in defaults.items() for word in item]
     ours += placement_flags(config, flags, gpus) if gpus else []
@@ -69,14 +71,14 @@ def read_arguments(config: PPOConfig, flags: list[str], cuda: bool, gpus: Gpus |
 
 
 class Secret(str):
-    """OpenRLHF prints its arguments."""
+    """A string that is hidden when OpenRLHF prints its arguments."""
 
     def __repr__(self) -> str:
         return "'(hidden)'"
 
 
 def _default_kl(config: PPOConfig, args: Any) -> float:
-    """A resumed run keeps its own."""
+    """Returns the default KL coefficient. A resumed run keeps the one that it started with."""
     earlier = RunLog(config.ckpt.output_dir)
     if earlier.run.exists() and _resumes_from(args):
         return earlier.description()["kl"]
@@ -84,7 +86,8 @@ def _default_kl(config: PPOConfig, args: Any) -> float:
 
 
 def _tuned_kl(config: PPOConfig, args: Any) -> float | None:
-    """It suits only a standardised reward, with KL inside it."""
+    """Returns the KL coefficient tuned for this penalty, if any. It assumes standardised rewards and KL in the
+    reward."""
     penalty = config.penalty
     if penalty.raw_units or args.algo.kl.use_loss or not any(config.reward.model_weight):
         return None
@@ -95,11 +98,15 @@ def _tuned_kl(config: PPOConfig, args: Any) -> float | None:
 
 def _choose_settings(args: Any, flags: list[str]) -> None:
     if given("--reward.clip", flags):
-        log.warning("--reward.clip_range comes after the penalty, and erases it wherever the reward is outside")
+        log.warning(
+            "--reward.clip_range is applied after the penalty, so the penalty has no effect on a reward outside that "
+            "range"
+        )
     else:
         args.reward.clip_range = (-math.inf, math.inf)
     if args.train.colocate_all and not given("--vllm.gpu_memory", flags):
-        args.vllm.gpu_memory_utilization = 0.5  # vLLM's usual 0.95 is never free. A memory plan replaces this.
+        # A shared GPU never has vLLM's default of 0.95 free. The memory plan, if there is one, replaces this value.
+        args.vllm.gpu_memory_utilization = 0.5
     if args.reward.normalize_enable:
         log.info("--reward.normalize_enable is turned off: it would give the critic uninitialised statistics")
         args.reward.normalize_enable = False
@@ -107,7 +114,9 @@ def _choose_settings(args: Any, flags: list[str]) -> None:
         log.info("--ckpt.max_num is raised to 2: OpenRLHF deletes a checkpoint before it saves the next")
         args.ckpt.max_num = 2
     if not args.algo.kl.init_coef:
-        log.info("KL is not measured at --algo.kl.init_coef 0. At 1e-8 it is, for the cost of a reference model")
+        log.info(
+            "KL is not measured when --algo.kl.init_coef is 0. To measure it, use 1e-8, which loads a reference model"
+        )
 
 
 def _make_paths_absolute(args: Any) -> None:
@@ -123,7 +132,7 @@ def make_plan(config: PPOConfig, args: Any, flags: list[str], cuda: bool) -> Pla
     def ranks(group: Any) -> Ranks:
         return Ranks(group.num_nodes, group.num_gpus_per_node)
 
-    # A script that sizes OpenRLHF's own reward model gets a worker of ours for each of its GPUs, if there is room.
+    # If the flags set the GPUs of OpenRLHF's own reward model, start one reward worker per such GPU, if they fit.
     sized = given("--reward.num_gpus_per_node", flags) or given("--reward.num_nodes", flags)
     stock_workers = ranks(args.reward).total if sized else None
     if cuda and args.train.colocate_all:

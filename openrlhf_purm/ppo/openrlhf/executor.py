@@ -32,7 +32,7 @@ class Siblings:
 
 
 class OwnReward(SingleTurnAgentExecutor):
-    """OpenRLHF's executor, which swallows the error of a reward function or URL. This one remembers it."""
+    """OpenRLHF's single-turn executor, extended to keep the error of a reward function or URL, which it swallows."""
 
     error: Exception | None = None
 
@@ -68,7 +68,8 @@ class AgentExecutor(AgentExecutorBase):
     async def execute(
         self, prompt: str, label: Prompt, sampling_params: Any, max_length: int, hf_tokenizer: Any, **rest: Any
     ) -> dict[str, Any]:
-        # A prompt's samples are concurrent calls that share one `sampling_params`. An agent changes it as it goes.
+        # A prompt's samples are concurrent calls that share one `sampling_params` object, so its id groups them. Each
+        # call gets a copy, because an agent modifies it.
         siblings = self.generating.setdefault(id(sampling_params), Siblings())
         siblings.expected += 1
         output = await self.inner.execute(
@@ -89,7 +90,7 @@ class AgentExecutor(AgentExecutorBase):
         scores, wait = await siblings.scores
         scored = Scored(sample, scores[index], self._rule_reward(output, sample))
 
-        # Dynamic filtering and OpenRLHF's own evaluation figures see this reward. The trainer subtracts the penalty.
+        # Dynamic filtering and OpenRLHF's evaluation metrics see this reward. The trainer subtracts the penalty later.
         reward = self.pipeline.unpenalised(scored)
         filter_score = next(value for value in (output.get("scores"), scored.rule_reward, reward) if value is not None)
         return output | {
@@ -110,5 +111,8 @@ class AgentExecutor(AgentExecutorBase):
                 raise UserError(f"--reward.remote_url failed for {sample}: {cause}")
             return None
         reward = one_number(output["reward"])
-        require(math.isfinite(reward), f"your own reward is {output['reward']!r:.60} for {sample}")
+        require(
+            math.isfinite(reward),
+            f"your own reward is {output['reward']!r:.60} for {sample}. It must be one finite number",
+        )
         return reward

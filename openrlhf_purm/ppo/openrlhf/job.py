@@ -29,12 +29,12 @@ class Job:
         check_flags(self._args, self.plan, cuda)
 
     def fit_on(self, gpus: Gpus) -> None:
-        """Chooses the settings that save memory, where the user has not."""
+        """Chooses the memory-saving settings that the user has not set."""
         self.plan = fitted(self.plan, gpus, [name for name, flag in FLAGS.items() if given(flag, self._flags)])
         write_sizes(self._args, self.plan.sizes)
 
     def read_data(self) -> RunData:
-        """It loads the policy's tokenizer as OpenRLHF does, so call it only after the policy's code was checked."""
+        """Reads the prompts. Loading the policy's tokenizer may run its code, so call `preflight.check` first."""
         return read_data(self._args, self.plan.config.penalty.reference)
 
     def train(self, data: RunData, once_loaded: Callable[[], None]) -> None:
@@ -43,12 +43,13 @@ class Job:
         args.data.contents, args.ckpt.load_enable = ray.put(data), bool(plan.resumes_from)
         groups: list[Any] = []
         create_vllm_engines = train_ppo_ray.create_vllm_engines
-        # Workers with GPUs of their own go first, before OpenRLHF can take those of their nodes.
+        # Start the workers that need their own GPUs first, before OpenRLHF can take the GPUs on their nodes.
         parts = list(config.workers.values())
         sharing = [part for part in parts if plan.colocate_all and part.joins_group]
         workers = {part: start_workers(part) for part in parts if part not in sharing}
         ray.get([worker.__ray_ready__.remote() for started in workers.values() for worker in started])
-        # OpenRLHF wants the executor in a file, and this package may lie somewhere else on each node.
+        # OpenRLHF loads the executor from a file. This package's path may differ between nodes, so write a stub that
+        # imports it.
         executor = plan.folder / ".executor.py"
         executor.write_text("from openrlhf_purm.ppo.openrlhf.executor import AgentExecutor\n")
 

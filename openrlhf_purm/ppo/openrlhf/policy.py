@@ -1,4 +1,4 @@
-"""OpenRLHF's policy and reference actors, able to send a LoRA policy to the engines and to save the best one."""
+"""OpenRLHF's policy and reference actors, extended to send LoRA weights to vLLM and to save the best policy."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -20,10 +20,11 @@ from openrlhf_purm.onednn import fast_linears
 LAYERS_AT_ONCE = 16
 
 
-# Ray will not subclass an actor, only the class inside it.
+# Ray does not allow subclassing an actor, so these subclass the plain class that it wraps.
 class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-defined]
     def fit(self, kl_ctl: float = 0) -> dict[str, float]:
-        recomputes = self.strategy.args.actor.gradient_checkpointing_enable  # That would happen outside this block.
+        # Gradient checkpointing would recompute the forward pass outside `fast_linears`, so do not combine them.
+        recomputes = self.strategy.args.actor.gradient_checkpointing_enable
         with nullcontext() if recomputes else fast_linears(self.actor.model.module):
             return super().fit(kl_ctl)
 
@@ -32,7 +33,7 @@ class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-de
             return super().execute_batch(*args, **kwargs)
 
     def broadcast_to_vllm(self) -> None:
-        """OpenRLHF sends whatever `named_parameters` gives, so for a LoRA policy it is shown the merged weights."""
+        """Sends the weights to the engines. For LoRA, `named_parameters` is patched to give the merged weights."""
         if not self.strategy.args.ds.lora.rank:
             return super().broadcast_to_vllm()
         model = self.actor.model.module
@@ -41,7 +42,7 @@ class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-de
                 super().broadcast_to_vllm()
 
     def save_model(self) -> None:
-        """The final policy. OpenRLHF would write it over that of an earlier ending, in place."""
+        """Saves the final policy atomically. OpenRLHF would overwrite an earlier final policy in place."""
         output = self.strategy.args.ckpt
         with self._staged(Path(output.output_dir)) as folder, patch.object(output, "output_dir", str(folder)):
             super().save_model()
@@ -62,11 +63,12 @@ class ReferenceActor(ReferenceModelActor.__ray_actor_class__):  # type: ignore[n
 
 
 def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """W + BA of each adapted layer, under the base model's name for it. No other weight ever changes."""
+    """Yields W + BA for each LoRA layer, under the base model's name for it. The other weights never change."""
     for name, layer in model.get_base_model().named_modules():
         if isinstance(layer, LoraLayer):
             with torch.no_grad(), deepspeed.zero.GatheredParameters(list(layer.parameters())):
                 weight = layer.get_base_layer().weight
                 merged = (weight.float() + layer.get_delta_weight("default").float()).to(weight.dtype)
             merged.ds_shape = merged.shape  # Under ZeRO-3, OpenRLHF reads this instead.
-            yield f"{name}.weight", merged.requires_grad_()  # Of a multimodal policy, it sends only what is trained.
+            # For a multimodal policy, OpenRLHF sends only the weights that require gradients.
+            yield f"{name}.weight", merged.requires_grad_()

@@ -31,7 +31,7 @@ class RunData(NamedTuple):
 
 
 def read_data(args: Any, reference: str | None) -> RunData:
-    """The same rows, in the same order, as OpenRLHF would choose."""
+    """Reads the run's prompts, choosing the same rows in the same order as OpenRLHF would."""
     data, policy = args.data, args.actor.model_name_or_path
     with loading(policy):
         tokenizer = get_tokenizer(policy, None, use_fast=not data.disable_fast_tokenizer)
@@ -62,8 +62,9 @@ def read_data(args: Any, reference: str | None) -> RunData:
     )
     if len(prompts.training) < args.rollout.batch_size:
         log.warning(
-            f"an episode is one short step: there are {len(prompts.training):,} prompts, and --rollout.batch_size is "
-            f"{args.rollout.batch_size:,}. Lower that and --train.batch_size, or raise --train.num_episodes"
+            f"each episode has only one step, with a partial batch: there are {len(prompts.training):,} prompts, and "
+            f"--rollout.batch_size is {args.rollout.batch_size:,}. Lower that and --train.batch_size, or raise "
+            "--train.num_episodes"
         )
     return prompts
 
@@ -75,20 +76,20 @@ def _mixed(parts: list[list[Prompt]], probabilities: str, seed: int) -> list[Pro
 
 
 class PromptList(PromptDataset):
-    """The whole `Prompt` goes where the label would, since OpenRLHF hands that to the executor untouched."""
+    """A data set whose labels are whole `Prompt` objects. OpenRLHF passes labels to the executor unchanged."""
 
     def __init__(self, prompts: list[Prompt]) -> None:
         self.prompts, self.labels = [prompt.text for prompt in prompts], prompts
         self.images, self.datasources = [None] * len(prompts), [prompt.datasource for prompt in prompts]
 
     def select(self, _: range) -> Self:
-        """They are already cut to --data.max_samples."""
+        """Returns all the prompts, which are already limited to --data.max_samples."""
         return self
 
 
 @contextmanager
 def loading_instead(data: RunData) -> Iterator[None]:
-    """OpenRLHF's `prepare_datasets` loads the training prompts, and then those for evaluation."""
+    """Makes OpenRLHF's `prepare_datasets` use our prompts. It loads the training set first, then the evaluation set."""
     with (
         patch.object(ppo_trainer, "blending_datasets", side_effect=map(PromptList, (data.training, data.evaluation))),
         patch.object(ppo_trainer, "PromptDataset", lambda prompts, *_, **__: prompts),

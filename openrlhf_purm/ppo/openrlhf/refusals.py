@@ -1,4 +1,4 @@
-"""OpenRLHF's flags that would make a run fail late, or train on the wrong thing."""
+"""Rejects OpenRLHF flags that would make a run fail late or train on the wrong reward."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from openrlhf_purm.ppo.plan.plan import Plan
 def check_flags(args: Any, plan: Plan, cuda: bool) -> None:
     require(
         not args.train.colocate_critic_reward,
-        "--train.colocate_critic_reward does not place our workers. "
-        "Use --train.colocate_all or --reward.gpus_per_worker",
+        "--train.colocate_critic_reward has no effect on the reward workers of `purm ppo`. Use --train.colocate_all "
+        "or --reward.gpus_per_worker",
     )
     own_reward = plan.own_executor or plan.own_reward_urls
     coefficient = args.reward.stop_properly_penalty_coef
@@ -21,8 +21,8 @@ def check_flags(args: Any, plan: Plan, cuda: bool) -> None:
     )
     require(
         not args.algo.dynamic_filtering_enable or own_reward or args.algo.dynamic_filtering_range != (0, 1),
-        "--algo.dynamic_filtering_enable keeps scores in (0, 1), and ours are centred on 0 and unbounded. "
-        "Set --algo.dynamic_filtering_range",
+        "--algo.dynamic_filtering_enable keeps scores in (0, 1) by default, but the reward model's scores are "
+        "centred on 0 and unbounded. Set --algo.dynamic_filtering_range",
     )
     require(
         not (args.ds.lora.rank and (args.ds.load_in_4bit or args.ds.tensor_parallel_size > 1)),
@@ -32,7 +32,10 @@ def check_flags(args: Any, plan: Plan, cuda: bool) -> None:
         not (args.ckpt.load_enable and args.ckpt.disable_ds),
         "--ckpt.load_enable resumes from DeepSpeed's checkpoints, so leave out --ckpt.disable_ds",
     )
-    require(not args.data.max_images_per_prompt, "--data.max_images_per_prompt: our reward models read text only")
+    require(
+        not args.data.max_images_per_prompt,
+        "the reward models read text only, so leave out --data.max_images_per_prompt",
+    )
     require(args.vllm.num_engines > 0, "--vllm.num_engines must be positive")
     samples = args.rollout.batch_size * args.rollout.n_samples_per_prompt
     require(
@@ -42,12 +45,12 @@ def check_flags(args: Any, plan: Plan, cuda: bool) -> None:
     )
     require(
         samples % plan.batch_unit == 0,
-        f"a step's {samples} samples must be a multiple of {plan.batch_unit}, for each rank to get as many "
-        "micro-batches. Change --rollout.batch_size or --rollout.micro_batch_size",
+        f"a step's {samples} samples must be a multiple of {plan.batch_unit}, so that every rank gets the same number "
+        "of micro-batches. Change --rollout.batch_size or --rollout.micro_batch_size",
     )
     require(
         (args.rollout.max_new_tokens or 0) < args.data.max_len,
-        "--rollout.max_new_tokens must be less than --data.max_len, which also holds the prompt",
+        "--rollout.max_new_tokens must be less than --data.max_len, which counts the prompt and the response together",
     )
     if not cuda:
         needs_cuda = {

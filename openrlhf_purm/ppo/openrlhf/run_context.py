@@ -1,4 +1,4 @@
-"""What the rollout actors and the trainer need to know about a run, and what the first send to the second."""
+"""The run's shared context for the rollout actors and the trainer, and the data that rollouts carry to the trainer."""
 
 import time
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class RunContext:
     judge_workers: list[Any]
 
     def publish(self) -> None:
-        """OpenRLHF builds an executor with no arguments, so the context waits in Ray's key-value store."""
+        """Stores the context in Ray's key-value store, because OpenRLHF constructs an executor with no arguments."""
         _internal_kv_put(_key("context"), ray.cloudpickle.dumps(self))
 
     @staticmethod
@@ -28,7 +28,7 @@ class RunContext:
 
 
 def announce_step(step: int) -> None:
-    """Says that the engines now have the weights after this many updates."""
+    """Publishes that the engines now have the weights from after this many steps."""
     _internal_kv_put(_key("step"), str(step))
 
 
@@ -43,11 +43,11 @@ def _key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Rollout:
-    """It goes in place of a sample's `label`, the one field that OpenRLHF hands to the trainer untouched."""
+    """A scored sample. It is stored in the sample's `label`, the one field that OpenRLHF passes on unchanged."""
 
     label: Any
     scored: Scored
     extra_logs: dict[str, float]
-    """Those of the user's own reward."""
+    """The extra logs of the user's own reward."""
     wait: float
     """Seconds from the end of its prompt's generation to its score."""

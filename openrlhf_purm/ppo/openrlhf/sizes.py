@@ -14,7 +14,10 @@ _ROLES = ("actor", "ref", "critic")
 
 
 def placement_flags(config: PPOConfig, flags: list[str], gpus: Gpus) -> list[str]:
-    """With no sizes given, every model shares all the GPUs. Under --train.colocate_all the rest follow the policy's."""
+    """Returns default placement flags. If the user gave no GPU counts, all the models share all the GPUs.
+
+    Under --train.colocate_all, the other models' GPU counts default to the policy's.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in (
         *(f"{role}.{size}" for role in _ROLES for size in ("num_nodes", "num_gpus_per_node")),

@@ -32,23 +32,26 @@ from openrlhf_purm.reward.run_log import LOGGED, RunLog, means
 log = logging.getLogger(__name__)
 
 LAST_LABELS_SECONDS = 60
-"""How long a run that has ended waits for the judge."""
+"""How many seconds a finished run waits for the judge's pending labels."""
 _STATE = "purm_penalty"
 _POLICY_FIGURES = ("response_kl", "response_entropy", "response_length")
 
 
 class Alarmed(Exception):
-    """Ends a run early, as if its prompts had run out."""
+    """Ends a run early after the hacking alarm. The final policy is still saved, as at a normal end."""
 
 
 class Evaluation(dict[str, float]):
-    """OpenRLHF's figures for an evaluation, which carry its samples to the trainer."""
+    """OpenRLHF's metrics for an evaluation, with its samples attached so that they reach the trainer."""
 
     rollouts: list[Rollout]
 
 
 class RewardedSteps:
-    """Sees exactly the samples that are trained on, so evaluation never moves a penalty that follows the run."""
+    """A trainer mixin that applies the penalty, logs each step and keeps the best policy.
+
+    Only the samples that are trained on update a stateful penalty. Evaluation samples never do.
+    """
 
     args: Any
     actor_model_group: Any
@@ -70,7 +73,7 @@ class RewardedSteps:
         self.best = Best(config.ckpt.output_dir)
         self.paused = False
         self.step = 0
-        """Updates so far."""
+        """The number of completed training steps."""
 
     @property
     def evaluates(self) -> bool:
@@ -97,7 +100,8 @@ class RewardedSteps:
                 self.context.reward_workers[0].save_repaired.remote(self.pipeline.repair.state, folder), timeout=3600
             )
             log.info(f"saved the repaired reward model in {folder}")
-        except ray.exceptions.RayError as error:  # The final policy has yet to be saved, and matters more.
+        # Do not raise: the final policy, which matters more, is not saved yet.
+        except ray.exceptions.RayError as error:
             log.error(f"cannot save {folder}: {first_line(error)}. Make it with `purm repair` from the run's labels")
 
     def init_checkpoint_states(self) -> dict[str, Any]:
@@ -124,7 +128,7 @@ class RewardedSteps:
         self._stop_if_asked(global_step)
         rollouts: list[Rollout] = [experience.labels[0] for experience in rollout_samples]
         scored, own_logs = [one.scored for one in rollouts], [one.extra_logs for one in rollouts]
-        # Gold works while the policy is updated.
+        # Start gold's scoring now, so that it overlaps with the policy update.
         with_gold = self._ask_gold(scored, self.context.plan.samples_per_prompt, self.config.gold.fraction)
         if self.labelling:
             self.labelling.collect()
@@ -148,7 +152,7 @@ class RewardedSteps:
     def _ask_gold(
         self, scored: list[Scored], per_prompt: int, fraction: float
     ) -> Callable[[list[Reward]], list[Reward]]:
-        """Returns a function that waits for gold's scores, and puts them beside the samples' rewards."""
+        """Starts gold's scoring. Returns a function that waits for the scores and adds them to the rewards' records."""
         calls = GoldCalls(self.context.gold_workers, [item.sample for item in scored], per_prompt, fraction)
 
         def with_gold(rewards: list[Reward]) -> list[Reward]:
@@ -158,7 +162,7 @@ class RewardedSteps:
         return with_gold
 
     def _compute_rollout_stats(self, experiences: list[Any]) -> dict[str, float]:
-        """OpenRLHF logs KL for each token. These are for a whole response, in nats."""
+        """Adds each response's total KL and entropy, in nats, and its length. OpenRLHF logs only KL per token."""
         figures: dict[str, list[float]] = {name: [] for name in _POLICY_FIGURES}
         for batch in experiences:
             lengths, log_probs = batch.action_mask.sum(-1), batch.action_log_probs.sum(-1)
@@ -187,8 +191,12 @@ class RewardedSteps:
         announce_step(step)
 
     def save_best_checkpoint(self, evaluation: Evaluation, step: int, client_states: object = None) -> None:
-        """OpenRLHF calls this after each evaluation. Its own would keep the best by the proxy: the most hacked."""
-        if not evaluation.rollouts or step <= self.monitor.evaluated:  # An asynchronous run repeats one on resuming.
+        """Records an evaluation, and keeps its policy if it is the best so far.
+
+        OpenRLHF's own version ranks policies by the proxy reward, which would favour the most hacked one.
+        """
+        # An asynchronous run repeats its last evaluation when it resumes.
+        if not evaluation.rollouts or step <= self.monitor.evaluated:
             return
         scored, own_logs = [one.scored for one in evaluation.rollouts], [one.extra_logs for one in evaluation.rollouts]
         rewards = self._ask_gold(scored, self.args.eval.n_samples_per_prompt, fraction=1)(self.pipeline(scored))
@@ -198,7 +206,11 @@ class RewardedSteps:
         self._offer(step, evaluation | figures, "eval_")
 
     def _offer(self, step: int, figures: dict[str, float], prefix: str) -> None:
-        """By gold; or else by the judge's labels; or else by the reward, for as long as the alarm has not gone off."""
+        """Keeps this step's policy if it is the best so far.
+
+        The metric is --ckpt.best_metric_key if set, else gold, else the reward as repaired by the judge. With none of
+        those it is the training reward, but only until the alarm first fires.
+        """
         metric = self.args.ckpt.best_metric_key
         if metric == "none" or not (metric or self.monitor.has_gold or self.monitor.trusts_reward):
             return

@@ -1,4 +1,7 @@
-"""OpenRLHF's plain and asynchronous trainers, with the mixin. Ray will not subclass an actor, only the class in it."""
+"""OpenRLHF's synchronous and asynchronous trainers, with our mixins.
+
+Ray does not allow subclassing an actor, so these subclass the plain class that it wraps.
+"""
 
 import logging
 import math
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class TokenizerByName:
-    """OpenRLHF pickles its tokenizer with every prompt. This is sent instead, and each receiver loads one once."""
+    """A stand-in for the tokenizer, which OpenRLHF pickles with every prompt. It unpickles to a cached tokenizer."""
 
     def __init__(self, args: Any) -> None:
         self.arguments = args.actor.model_name_or_path, not args.data.disable_fast_tokenizer
@@ -37,11 +40,11 @@ def _load_tokenizer(name: str, fast: bool) -> Any:
 
 
 class GeneratorMixin:
-    """For the actor that reads the prompts and asks the engines for samples."""
+    """A mixin for the actor that reads the prompts and requests samples from the engines."""
 
     samples_generator: Any
     batches: int
-    """How many steps' samples it has generated, those before a resume included."""
+    """The number of steps whose samples have been generated, including those before a resume."""
 
     def __init__(self, pretrain: str, strategy: Any, *args: Any, **kwargs: Any) -> None:
         log_to_stderr()
@@ -53,7 +56,7 @@ class GeneratorMixin:
         self.batches = plan.resumes_from or 0
 
         def evenly(**settings: Any) -> tuple[Any, ...]:
-            """An episode's last batch may be short."""
+            """Generates a batch, and trims an episode's short last batch so that it divides evenly among the ranks."""
             samples, *rest = generate(**settings)
             if odd := len(samples) % plan.batch_unit:
                 log.info(f"the episode's last {odd} samples cannot be shared evenly among the ranks, and are dropped")
@@ -76,7 +79,7 @@ class GeneratorMixin:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The error that an actor raised, however many others passed it on."""
+    """Returns the original error that an actor raised, unwrapping any nested Ray task errors."""
     return root_cause(error.cause) if isinstance(error, ray.exceptions.RayTaskError) else error
 
 
@@ -97,7 +100,7 @@ class Trainer(RewardedSteps, GeneratorMixin, ppo_trainer.PPOTrainer.__ray_actor_
             super().fit()
 
     def init_checkpoint_states(self) -> dict[str, Any]:
-        """OpenRLHF does not evaluate the starting policy."""
+        """Also evaluates the starting policy, which OpenRLHF does not do."""
         states = super().init_checkpoint_states()
         if not self.step and self.evaluates:
             settings = {name: getattr(self.args.eval, name) for name in ("temperature", "n_samples_per_prompt")}
@@ -113,7 +116,7 @@ class AsyncGenerator(GeneratorMixin, ppo_trainer_async.GenerateSamplesActor.__ra
         take = self.rollout_slots.get
 
         def take_slot(**settings: Any) -> int:
-            """OpenRLHF reads the step from the slot, where it lags behind."""
+            """Takes a slot, but returns the current step. The step that OpenRLHF stores in the slot is out of date."""
             take(**settings)
             return self.batches
 
@@ -121,7 +124,7 @@ class AsyncGenerator(GeneratorMixin, ppo_trainer_async.GenerateSamplesActor.__ra
             super().fit(*args, **kwargs)
 
     def _should_eval(self, step: int) -> bool:
-        """An evaluation waits until the trainer has used every batch, so that both have the same weights."""
+        """Whether to evaluate now. If so, it first waits until the engines have the weights from after `step`."""
         due = self.eval_dataloader and math.isfinite(self.args.eval.steps) and step % self.args.eval.steps == 0
         if due := bool(due) and step != self._last_eval_step:
             wait_for_step(step)
@@ -133,7 +136,8 @@ class AsyncGenerator(GeneratorMixin, ppo_trainer_async.GenerateSamplesActor.__ra
 
 class AsyncLearner(RewardedSteps, ppo_trainer_async.TrainingActor.__ray_actor_class__):  # type: ignore[name-defined]
     def broadcast_to_vllm(self) -> None:
-        super().broadcast_to_vllm()  # Ray would send a copy of the inherited method, whose own `super` then fails.
+        # Without this override, Ray would serialise a copy of the inherited method, whose `super()` call then fails.
+        super().broadcast_to_vllm()
 
 
 class AsyncTrainer(ppo_trainer_async.PPOTrainerAsync.__ray_actor_class__):  # type: ignore[name-defined]
@@ -148,6 +152,6 @@ class AsyncTrainer(ppo_trainer_async.PPOTrainerAsync.__ray_actor_class__):  # ty
 
 
 def install() -> None:
-    """OpenRLHF's `train` looks its trainer up when it is called."""
+    """Replaces OpenRLHF's trainer classes with ours. Its `train` looks them up only when it is called."""
     ppo_trainer.PPOTrainer = ray.remote(Trainer)
     ppo_trainer_async.PPOTrainerAsync = ray.remote(AsyncTrainer)

@@ -1,1 +1,1 @@
-"""From flags to one typed plan: where a run goes, what it resumes, and whether it can work."""
+"""Turns flags into a typed plan for a run: GPU placement, memory, resuming, and checks before it starts."""

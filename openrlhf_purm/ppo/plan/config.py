@@ -13,14 +13,15 @@ from openrlhf_purm.reward.config import GoldConfig, JudgeConfig, PenaltyConfig, 
 class Workers(RuntimeConfig):
     model_name_or_path: str | None = None
     num_workers: int | None = None
-    """Copies of the model: by default 1. On shared GPUs, the reward model and gold each get half of them."""
+    """The number of copies of the model. The default is 1. Under --train.colocate_all, the reward model defaults to one
+    copy per shared GPU. If gold or a judge shares the GPUs too, it gets half of them, and gold the other half."""
     gpus_per_worker: float | None = None
-    """By default 1, or 0.1 under --train.colocate_all. 0 is the CPU, and more than 1 shards the model. An endpoint,
-    and a judge in a Python file, get 0."""
+    """The GPUs for each copy: by default 1, or 0.1 under --train.colocate_all. 0 means the CPU, and more than 1 shards
+    the model. For an endpoint, or a judge in a Python file, the default is 0."""
     node_label: str | None = None
-    """KEY=VALUE. The workers go on the nodes that `ray start --labels` gave this label."""
+    """KEY=VALUE. Place the workers only on nodes that were given this label with `ray start --labels`."""
     timeout: float = 900
-    """Seconds after which a worker that is still on one forward pass is restarted."""
+    """A worker is restarted if one forward pass takes longer than this many seconds."""
 
     def __post_init__(self) -> None:
         require(
@@ -28,7 +29,10 @@ class Workers(RuntimeConfig):
             "num_workers and timeout must be positive",
         )
         share = self.share(colocated=False)
-        require(0 <= share <= 1 or (share > 1 and share % 1 == 0), "gpus_per_worker is a share of 1, or a whole number")
+        require(
+            0 <= share <= 1 or (share > 1 and share % 1 == 0),
+            "gpus_per_worker must be a fraction from 0 to 1, or a whole number",
+        )
         require(self.node_label is None or "=" in self.node_label, "node_label must be KEY=VALUE")
         if self.device == "auto" and not 0 < share <= 1:
             object.__setattr__(self, "device", SHARDED if share else "cpu")
@@ -51,7 +55,7 @@ class Workers(RuntimeConfig):
         return True
 
     def bundles(self, count: int) -> list[int]:
-        """Which of `count` shared GPUs each worker goes on."""
+        """Returns, for each worker, the index of its GPU among `count` shared GPUs."""
         return [index % count for index in range(self.count)] if self.joins_group else []
 
     def share(self, colocated: bool) -> float:
@@ -62,13 +66,13 @@ class Workers(RuntimeConfig):
 @dataclass(frozen=True, kw_only=True)
 class RewardWorkers(ProxyConfig, Workers):
     restart_seconds: float = 35
-    """How long to wait for a dead worker's process to come back, when no other is alive."""
+    """How many seconds to wait for a dead reward worker to restart, when no other one is alive."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GoldWorkers(GoldConfig, Workers):
     fraction: float = 1.0
-    """The share of each step's prompts whose samples gold scores. It scores all of an evaluation's."""
+    """The fraction of each training step's prompts whose samples gold scores. Evaluations are always scored in full."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,7 +84,7 @@ class GoldWorkers(GoldConfig, Workers):
         return not self.is_endpoint
 
     def bundles(self, count: int) -> list[int]:
-        """The proxy fills the GPUs from the first, and gold from the last."""
+        """Places gold from the last GPU backwards, because the reward workers start at the first."""
         return [count - 1 - bundle for bundle in super().bundles(count)]
 
 
@@ -99,7 +103,7 @@ class JudgeWorkers(JudgeConfig, Workers):
         return not (self.is_endpoint or self.is_file)
 
     def bundles(self, count: int) -> list[int]:
-        """The judge fills the GPUs from the middle."""
+        """Places the judge starting at the middle GPU, between the reward workers and gold."""
         return [(count // 2 + bundle) % count for bundle in super().bundles(count)]
 
 
@@ -108,21 +112,22 @@ class OutputConfig:
     output_dir: Path
     """Where the policy, samples.jsonl, TensorBoard's logs and the checkpoints go."""
     overwrite: bool = False
-    """Replace an earlier run there."""
+    """Replace an earlier run in the output folder."""
 
 
 @dataclass(frozen=True)
 class PolicyConfig:
     trust_remote_code: bool = False
-    """Run the Python code that the repository of the policy or the critic ships."""
+    """Allow running the Python code in the repository of the policy or the critic."""
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
     address: str | None = None
-    """A Ray cluster to run on: by default RAY_ADDRESS, and without that a private Ray that ends with the run."""
+    """The Ray cluster to run on. The default is RAY_ADDRESS. If that is unset too, a private Ray instance is started
+    and ends with the run."""
     wait: float = 0
-    """Seconds to wait for nodes to join, before a cluster that is too small is refused."""
+    """How many seconds to wait for more nodes to join, before failing because the cluster is too small."""
     autoscaling: bool = False
     """The cluster grows on demand, so do not check its size."""
 
@@ -130,7 +135,7 @@ class ClusterConfig:
 @dataclass(frozen=True)
 class AlarmConfig:
     stop: bool = False
-    """End the run when the hacking alarm goes off."""
+    """End the run when the reward hacking alarm fires."""
 
 
 @dataclass(frozen=True, kw_only=True)

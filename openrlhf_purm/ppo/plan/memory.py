@@ -1,4 +1,4 @@
-"""Each GPU's peak in each phase of a PPO step."""
+"""Estimates each GPU's peak memory in each phase of a PPO step."""
 
 from collections import Counter
 from dataclasses import replace
@@ -16,25 +16,27 @@ from openrlhf_purm.ppo.plan.plan import Plan, Ranks
 from openrlhf_purm.reward.config import GoldConfig
 
 PHASES = ("rollout", "scoring", "update")
-"""The engines write while the reward model reads; the policy, the reference and the critic read; and they learn."""
+"""In rollout, the engines generate and the reward model scores. In scoring, the policy, the reference and the critic
+run forward passes. In update, the policy and the critic train."""
 SLEEPING_ENGINE = 1.5 * GIB
-"""Its process and its CUDA graphs."""
+"""The memory that a sleeping vLLM engine still holds, for its process and its CUDA graphs."""
 ENGINE_TOKENS, ENGINE_SEQUENCES = 8192, 1024
-"""What vLLM computes at once on a large GPU."""
+"""The most tokens and sequences that vLLM processes in one batch on a large GPU."""
 
 
 class Part(NamedTuple):
-    """One process, in bytes."""
+    """The GPU memory of one process, in bytes."""
 
     always: float
     working: dict[str, float]
-    """What it holds on top of that, in the phases in which it works."""
+    """The memory that it needs in addition to `always`, for each phase in which it is active."""
     takes_turns: bool = False
-    """Whether it waits for the other such parts on its GPU during the update. During scoring they always do."""
+    """Whether, during the update, it runs only while the other such processes on its GPU are idle. During scoring, the
+    policy, the reference and the critic always take turns."""
 
 
 def peaks(plan: Plan, gpus: Gpus) -> dict[str, Phases]:
-    """For each kind of GPU, which is named after what is on it."""
+    """Returns the peak per phase for each group of GPUs that hold the same models. The key lists those models."""
     parts = _parts(plan, gpus)
     return {
         f"{count} with {', '.join(names)}": {phase: _peak(names, parts, phase) for phase in PHASES}
@@ -48,7 +50,7 @@ def worst(plan: Plan, gpus: Gpus) -> Phases:
 
 
 def engine_need(plan: Plan, sequences: int) -> float:
-    """The bytes in which an engine can keep this many sequences of the greatest length, on each of its GPUs."""
+    """Returns the bytes per GPU that an engine needs to hold this many sequences of the maximum length."""
     model, sizes = Footprint(plan.policy), plan.sizes
     cache = sequences * sizes.max_len * model.cache_per_token
     sampling = ENGINE_SEQUENCES * model.config.vocab_size * 12
@@ -56,7 +58,7 @@ def engine_need(plan: Plan, sequences: int) -> float:
 
 
 def free_share(plan: Plan, gpus: Gpus) -> float:
-    """The share of a GPU that is left for an engine. vLLM takes its share of the whole, however much is free."""
+    """Returns the fraction of a GPU left for an engine. vLLM takes a fraction of total memory, not of free memory."""
     without = peaks(replace(plan, sizes=replace(plan.sizes, engine_share=0)), gpus)
     phases = ["rollout"] if plan.sizes.engines_sleep else PHASES
     taken = max(kind[phase] for name, kind in without.items() if "engine" in name for phase in phases)
@@ -74,7 +76,7 @@ def _peak(names: tuple[str, ...], parts: dict[str, Part], phase: str) -> float:
 
 
 def _placement(plan: Plan) -> list[tuple[str, ...]]:
-    """What is on each GPU."""
+    """Returns the names of the processes on each GPU."""
     shared, alone = [["policy"] for _ in range(plan.policy_ranks.total)], []
     others = {
         "reference": (
@@ -106,7 +108,7 @@ def _parts(plan: Plan, gpus: Gpus) -> dict[str, Part]:
     sizes, config = plan.sizes, plan.config
     share = sizes.engine_share * gpus.size
     engine = Part(SLEEPING_ENGINE + share, {})
-    if sizes.engines_sleep:  # Its weights wake for the new ones, when the update's other work is done.
+    if sizes.engines_sleep:  # The engine's weights are loaded again to receive the new ones, at the end of the update.
         awake = {"rollout": share, "update": _policy_bytes(plan) / sizes.engine_split}
         engine = Part(SLEEPING_ENGINE, awake, takes_turns=sizes.optimizers_sleep)
     parts = {
@@ -133,7 +135,7 @@ def _policy_bytes(plan: Plan) -> int:
 
 
 def _reading(plan: Plan, model: Footprint, has_logits: bool) -> float:
-    """OpenRLHF keeps the logits in 16 bits and in 32."""
+    """Returns a forward pass's bytes. A logit takes 6 bytes, because OpenRLHF keeps it in both 16 and 32 bits."""
     return plan.sizes.scoring_tokens * max(model.per_token(), has_logits * 6 * model.config.vocab_size)
 
 
@@ -151,7 +153,8 @@ def _learner(plan: Plan, name: str, ranks: Ranks, has_logits: bool) -> Part:
 
 
 def _model_of(scorer: GoldConfig) -> list[str]:
-    """Nothing is known of what a Python file loads."""
+    """Returns the model to plan memory for, if any. The memory that a Python file uses is unknown, so it is
+    left out."""
     return (
         [scorer.model_name_or_path] if scorer.model_name_or_path and not (scorer.is_file or scorer.is_endpoint) else []
     )
@@ -160,7 +163,7 @@ def _model_of(scorer: GoldConfig) -> list[str]:
 def _worker(workers: Workers, names: list[str], phases: tuple[str, ...]) -> Part:
     models = [Footprint(name, torch.float32 if workers.dtype == "fp32" else torch.bfloat16) for name in names]
     weights = sum(_backbones(model.name) * model.parameters * model.dtype.itemsize for model in models)
-    # A pass may hold twice its budget, so as not to compute a shared prompt again.
+    # A pass may hold up to twice `batch_tokens`, to avoid computing a shared prompt again.
     activations = 2 * (workers.batch_tokens or 16384) * max((model.per_token() for model in models), default=0)
     return Part(PROCESS + weights / max(1, workers.share(colocated=False)), dict.fromkeys(phases, activations))
 

@@ -1,4 +1,4 @@
-"""How many GPUs a run needs, and whether a cluster has them. Ray itself would wait for ever for one that is missing."""
+"""Counts the GPUs that a run needs and checks that the cluster has them. Ray would wait forever for a missing GPU."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -7,7 +7,7 @@ from openrlhf_purm.errors import require
 from openrlhf_purm.ppo.plan.plan import Plan
 
 _STOCK_SHARE = 0.2
-"""What each of OpenRLHF's actors takes of a shared GPU."""
+"""The fraction of a shared GPU that each of OpenRLHF's actors reserves in Ray."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Node:
 
 
 def gpus_needed(plan: Plan) -> dict[str, int]:
-    """The whole GPUs of each part."""
+    """Returns the number of whole GPUs that each part of the run needs."""
     shared, reference, critic = plan.colocate_all, plan.reference_ranks, plan.critic_ranks
     alone = [workers for workers in plan.config.workers.values() if not (shared and workers.joins_group)]
     gpus = {
@@ -32,7 +32,7 @@ def gpus_needed(plan: Plan) -> dict[str, int]:
 
 
 def _whole_gpus(shares: list[float]) -> int:
-    """A share cannot span two GPUs."""
+    """Returns how many GPUs these fractional shares need, given that a fraction cannot be split across two GPUs."""
     free = [1.0] * sum(map(ceil, shares))
     for share in shares:
         _take(free, share)
@@ -67,23 +67,26 @@ def check_sharing(plan: Plan) -> None:
 
 
 def shortage(plan: Plan, nodes: list[Node]) -> str | None:
-    """Why the run does not fit on these nodes."""
+    """Returns the reason that the run does not fit on these nodes, or None if it fits."""
     parts, config = gpus_needed(plan), plan.config
     needed, found = sum(parts.values()), sum(node.gpus for node in nodes)
     if found < needed:
         listing = ", ".join(f"{part} {count}" for part, count in parts.items())
         return (
-            f"this run needs {needed} GPUs ({listing}), and there are {found:g}. "
-            "Leave out --actor.num_gpus_per_node, --vllm.num_engines and their like, and the models share the GPUs "
-            "that there are. Or lower those, or add --reward.gpus_per_worker 0.5 --gold.gpus_per_worker 0.5"
+            f"this run needs {needed} GPUs ({listing}), and there are {found:g}. To let the models share the "
+            "available GPUs, leave out --actor.num_gpus_per_node, --vllm.num_engines and the other GPU counts. Or "
+            "lower those counts, or add --reward.gpus_per_worker 0.5 --gold.gpus_per_worker 0.5"
         )
     cpus, found = needed - parts.get("reward and gold", 0) + 1, sum(node.cpus for node in nodes)
     if found < cpus:
-        return f"this run needs {cpus} CPUs, one for the trainer and each GPU of OpenRLHF's, and there are {found:g}"
+        return (
+            f"this run needs {cpus} CPUs (one for the trainer, and one for each GPU that OpenRLHF uses), and there "
+            f"are {found:g}"
+        )
     free = [(node, [1.0] * int(node.gpus)) for node in nodes]
     for name in sorted(
         config.workers, key=lambda name: not config.workers[name].labels
-    ):  # Those that can go anywhere go last.
+    ):  # Place the workers that need labelled nodes first.
         workers, share = config.workers[name], config.workers[name].share(colocated=False)
         allowed = [gpus for node, gpus in free if workers.labels.items() <= node.labels.items()]
         alone = not (plan.colocate_all and workers.joins_group)
@@ -94,7 +97,7 @@ def shortage(plan: Plan, nodes: list[Node]) -> str | None:
 
 
 def _take(free: list[float], share: float) -> bool:
-    """Takes one worker's share from what is free of a node's GPUs, if it is there."""
+    """Subtracts one worker's share from a node's free GPU fractions. Returns False if it does not fit."""
     each = min(share, 1)
     chosen = [index for index, left in enumerate(free) if round(left - each, 6) >= 0][: ceil(share)]
     if len(chosen) < ceil(share):

@@ -1,4 +1,4 @@
-"""All that is decided about a run before it starts. Only `ppo/openrlhf` sees OpenRLHF's own arguments."""
+"""Everything that is decided about a run before it starts. Only `ppo/openrlhf` sees OpenRLHF's own arguments."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,7 @@ class Sizes:
 
     max_len: int
     scoring_tokens: int
-    """The most in one pass on one GPU."""
+    """The most tokens in one scoring pass on one GPU."""
     update_tokens: int
 
 
@@ -59,7 +59,7 @@ class Plan:
 
     samples_per_prompt: int
     batch_unit: int
-    """A step's samples must be a multiple of this, or some ranks get less to do and the others wait for ever."""
+    """A step's sample count must be a multiple of this. Otherwise some ranks get fewer batches, and the others hang."""
 
     own_executor: str | None
     own_reward_urls: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Refuses, before anything starts, a run that would fail late or train on the wrong thing."""
+"""Checks, before anything starts, for settings that would make a run fail late or train on the wrong reward."""
 
 import socket
 from pathlib import Path
@@ -18,7 +18,7 @@ from openrlhf_purm.reward.pipeline import RewardPipeline
 
 
 def check_reward(config: PPOConfig) -> None:
-    """These checks need neither OpenRLHF nor Ray, so they come first."""
+    """Checks the reward models, gold and the judge. This needs neither OpenRLHF nor Ray, so it runs first."""
     models = list(config.reward.models.values())
     for part, prompt in ((config.gold, RATING), (config.judge, COMPARISON)):
         if part.is_endpoint:
@@ -62,10 +62,13 @@ def _check_critic(plan: Plan) -> None:
     config, policy, critic = plan.config, plan.policy, plan.critic
     if not critic or critic == policy:
         return
-    cure = "Leave out --critic.model_name_or_path, and the critic starts from the policy"
+    cure = "Leave out --critic.model_name_or_path to initialise the critic from the policy"
     require(identify(critic) != Format.OURS, f"OpenRLHF cannot load {critic} as a critic. {cure}")
     ours, theirs = (load_tokenizer(name, config.actor.trust_remote_code).get_vocab() for name in (policy, critic))
-    require(ours.items() <= theirs.items(), f"the critic reads the policy's token ids, and {critic} has others. {cure}")
+    require(
+        ours.items() <= theirs.items(),
+        f"the critic reads the policy's token ids, but {critic} has a different vocabulary. {cure}",
+    )
 
 
 def _check_urls(plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""What a run may do with the folder of an earlier one."""
+"""Decides whether a run resumes, replaces or must refuse the output folder of an earlier run."""
 
 import logging
 import os
@@ -20,11 +20,11 @@ from openrlhf_purm.reward.run_log import RunLog
 log = logging.getLogger(__name__)
 
 _OWNER = "owner"
-"""A file beside the checkpoints that names their run's folder."""
+"""A file in the checkpoint folder that names the output folder of the run that wrote the checkpoints."""
 
 
 def describe(plan: Plan, prompts: Iterable[Prompt]) -> dict[str, Any]:
-    """The run's `run.json`."""
+    """Returns the contents of the run's `run.json`."""
     config = plan.config
     models, gold = config.reward.models.values(), config.gold.model_name_or_path
     judge = config.judge.model_name_or_path
@@ -48,7 +48,7 @@ def describe(plan: Plan, prompts: Iterable[Prompt]) -> dict[str, Any]:
 
 
 def check(plan: Plan, description: dict[str, Any]) -> None:
-    """Refuses an earlier run's folder, unless told to resume or to overwrite that run. Changes nothing."""
+    """Rejects an earlier run's folder, unless the flags say to resume or overwrite it. It changes nothing on disk."""
     run, folder, overwrite = RunLog(plan.folder), plan.folder, plan.config.ckpt.overwrite
     for start in map(Path, filter(None, (plan.policy, plan.critic))):
         require(
@@ -66,12 +66,12 @@ def check(plan: Plan, description: dict[str, Any]) -> None:
         require(
             not changed,
             f"the run in {folder} has another {' and '.join(changed)}: {', '.join(changed.values())}. "
-            "Resume it with what it began with. To go on from it with new settings, "
+            "Resume it with its original settings. To continue from it with new settings, "
             f"choose another --ckpt.output_dir and copy {plan.checkpoints.path} into it as `checkpoints`",
         )
         return
     actor = plan.checkpoints.folders[0]
-    # With --ckpt.load_enable, the same run, killed before its first checkpoint, just starts again.
+    # With --ckpt.load_enable, a run with the same settings that was killed before its first checkpoint restarts.
     unfinished = (run.samples.path.exists() and run.samples.path.stat().st_size) or actor.exists()
     results = (folder / CONFIG_FILE).exists() or any(actor.glob(f"*/{WHOLE}"))
     require(
@@ -82,15 +82,18 @@ def check(plan: Plan, description: dict[str, Any]) -> None:
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """What differs, with what it was. Contents are compared, or in a run of format 1 the models' names."""
+    """Returns the settings that changed, with their earlier values.
+
+    Models are compared by their content, or by name for a run in format 1.
+    """
     changed = {"penalty": str(earlier["penalty"])} if earlier["penalty"] != now["penalty"] else {}
     if (
         earlier.get("judge") and not now["judge"]
-    ):  # The reward would lose its repairs. --judge.budget 0 only stops asking.
+    ):  # Without its judge, the reward would lose its repairs. To only stop asking, use --judge.budget 0.
         changed["judge"] = earlier["judge"]
     before, after = (one["fingerprints"] if "fingerprints" in earlier else one for one in (earlier, now))
     for name in now["fingerprints"]:
-        # Gold may come or go, but the best policy and the alarm cannot compare the scales of two.
+        # Gold may be added or removed, but not replaced: `best` and the alarm cannot compare two golds' scales.
         if before.get(name) and after.get(name) and before[name] != after[name]:
             changed[name] = f"{earlier[name]} as it was then" if name in earlier else "the data has changed"
     return changed
@@ -104,12 +107,12 @@ def _check_checkpoints_are_ours(plan: Plan) -> None:
     require(
         theirs == str(plan.folder),
         f"--ckpt.path holds the checkpoints of {theirs}, which this run would delete. Leave that flag out, "
-        f"or to go on from them copy them to {plan.folder / 'checkpoints'}",
+        f"or, to continue from them, copy them to {plan.folder / 'checkpoints'}",
     )
 
 
 def begin(plan: Plan, description: dict[str, Any]) -> None:
-    """Clears away what `check` found to be of no more use, and describes the new run."""
+    """Prepares the folder after `check` has passed: deletes stale files, and writes `run.json`."""
     folder, run = plan.folder, RunLog(plan.folder)
     if plan.resumes_from:
         plan.checkpoints.point_at(plan.resumes_from)
@@ -124,7 +127,7 @@ def begin(plan: Plan, description: dict[str, Any]) -> None:
         if plan.config.ckpt.overwrite and run.run.exists() and run.description().get("judge"):
             run.labels.rewind(0)
             shutil.rmtree(folder / folders.REPAIRED_FOLDER, ignore_errors=True)
-        remove_model(folder)  # It would pass for the new run's policy.
+        remove_model(folder)  # The old policy could be mistaken for the new run's.
         for name in (ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin"):
             (folder / name).unlink(missing_ok=True)
     (folder / PAUSE_FILE).unlink(missing_ok=True)

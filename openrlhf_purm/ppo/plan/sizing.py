@@ -1,4 +1,4 @@
-"""Chooses the sizes that the user left open, so that a run uses the GPUs that are there and fits on them."""
+"""Chooses the memory settings and worker counts that the user did not set, so that a run fits the available GPUs."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -23,14 +23,14 @@ FLAGS = {
     "engine_share": "--vllm.gpu_memory_utilization",
     "lora_rank": "--ds.lora.rank",
 }
-"""OpenRLHF's flag for each of the sizes that may be chosen or advised."""
+"""Maps each setting that may be chosen or suggested to its OpenRLHF flag."""
 SEQUENCES = 32
 """An engine should have room for this many of the longest sequences, or rollouts are slow."""
 ADVISED_RANK = 32
 
 
 def with_workers(config: PPOConfig, shared_gpus: int, most: int | None) -> PPOConfig:
-    """Half of the shared GPUs get the reward model, and the rest gold, so that no GPU holds both."""
+    """Sets default worker counts. If gold or a judge shares the GPUs, the reward model gets only half of them."""
     gold, judge = (
         bool(one.count and one.joins_group and one.share(colocated=True)) for one in (config.gold, config.judge)
     )
@@ -44,7 +44,10 @@ def with_workers(config: PPOConfig, shared_gpus: int, most: int | None) -> PPOCo
 
 
 def fitted(plan: Plan, gpus: Gpus, given: Collection[str]) -> Plan:
-    """`given` names the sizes that the user set. A run that cannot fit is refused, with flags that would fit."""
+    """Returns the plan with settings that fit the GPUs. `given` names the settings that the user chose.
+
+    If the run cannot fit, it raises an error that suggests flags with which it would.
+    """
     *_, chosen = _until_it_fits(plan, gpus, given)
     if problem := _problem(chosen, gpus):
         raise UserError(refusal(problem, _cure(plan, gpus)))
@@ -55,7 +58,7 @@ def fitted(plan: Plan, gpus: Gpus, given: Collection[str]) -> Plan:
 
 
 def _until_it_fits(plan: Plan, gpus: Gpus, given: Collection[str]) -> Iterator[Plan]:
-    """Takes one more saving at a time, the cheapest first."""
+    """Yields plans that turn on one more memory saving each, the cheapest first, until one fits."""
     savings: dict[str, Any] = {
         "engines_sleep": plan.colocate_all and not plan.asynchronous,
         "recompute": True,
@@ -89,7 +92,11 @@ def _problem(plan: Plan, gpus: Gpus) -> str | None:
 
 
 def _cure(plan: Plan, gpus: Gpus) -> str | None:
-    """Sets the user's sizes aside; then also reads one sequence at a time; and then also shrinks what is trained."""
+    """Returns flags with which the run would fit, or None.
+
+    It tries, in order: overriding the user's memory settings; also using micro-batches of one sequence and one worker
+    per model; and then also either LoRA or an estimator without a critic.
+    """
     small = _with(plan, **dict.fromkeys(("scoring_tokens", "update_tokens"), plan.sizes.max_len))
     one_each = {
         name: replace(workers, num_workers=1, batch_tokens=4096) for name, workers in plan.config.workers.items()

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Keeps nothing between calls, so any number of them give the same answers."""
+    """A Ray actor that scores samples. It keeps no state between calls, so all copies give the same results."""
 
     def __init__(self, config: Any) -> None:
         log_to_stderr()
@@ -40,7 +40,7 @@ class Worker:
 
     @cached_property
     def _model(self) -> Any:
-        """The first call loads it, so that an error in loading reaches a caller with its cause."""
+        """Loads the model on the first call, so that the caller receives any loading error with its cause."""
         name, address = type(self).__name__, ray.util.get_node_ip_address()
         log.info(f"{name} {os.getpid()} on {address} loads {self.config.model_name_or_path}")
         return self._load()
@@ -49,7 +49,7 @@ class Worker:
         model = self._model
         with watchdog(self.config.timeout) as after_each_pass:
             results = self._call(model, items, after_each_pass) if items else []
-        torch.cuda.empty_cache()  # The engine or the policy on this GPU needs the room next.
+        torch.cuda.empty_cache()  # Free memory for the engine or the policy that shares this GPU.
         return results
 
     def _load(self) -> Any:
@@ -87,12 +87,13 @@ class JudgeWorker(Worker):
 
 
 _WAITING_CALLS = 1_000_000
-"""At Ray's default of 1,000, a ping would wait behind a large step's calls, and the worker would seem dead."""
+"""The actor's concurrency limit. With Ray's default of 1,000, a ping would queue behind a large step's calls, and the
+worker would appear dead."""
 _KINDS = {RewardWorkers: RewardWorker, GoldWorkers: GoldWorker, JudgeWorkers: JudgeWorker}
 
 
 def start_workers(config: Workers, shared_gpus: Any = None) -> list[Any]:
-    """Workers on GPUs of their own, or spread over the placement group `shared_gpus`. A dead one restarts."""
+    """Starts workers on their own GPUs, or across the placement group `shared_gpus`. Ray restarts any that dies."""
     share = config.share(colocated=shared_gpus is not None)
     actor = ray.remote(num_cpus=0, num_gpus=share, max_restarts=-1, max_concurrency=_WAITING_CALLS)(
         _KINDS[type(config)]

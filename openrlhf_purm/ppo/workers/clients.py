@@ -1,4 +1,4 @@
-"""Calls to workers that may be dead. Ray would hold them for as long as a restart finds no room: for ever."""
+"""Clients that detect dead workers. Ray alone would block a call forever if there is no room to restart its worker."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ from openrlhf_purm.reward.labelling import BACKLOG
 log = logging.getLogger(__name__)
 
 SILENCE = 6
-"""Seconds in which a living worker answers a ping, however busy its model is."""
+"""A worker that does not answer a ping within this many seconds counts as dead. A busy worker still answers."""
 
 
 class Call:
@@ -37,18 +37,19 @@ class Call:
         answer = asyncio.wrap_future(self.answer)
         while not (await asyncio.wait([answer], timeout=1))[0]:
             ping = asyncio.wrap_future(self.worker.__ray_ready__.remote().future())
-            ping.add_done_callback(asyncio.Future.exception)  # If the worker died, the answer says so too.
+            # Ignore the ping's error: if the worker died, `answer` raises one too.
+            ping.add_done_callback(asyncio.Future.exception)
             if not (await asyncio.wait([answer, ping], timeout=SILENCE, return_when=asyncio.FIRST_COMPLETED))[0]:
                 raise ConnectionError("it does not answer, so its process or its node is gone")
         return answer.result()
 
 
 class RewardClient:
-    """Sends samples to the reward workers in turn, and to the next when one is dead."""
+    """Sends samples to the reward workers in rotation, skipping any that is dead."""
 
     def __init__(self, workers: list[Any], patience: float) -> None:
         self.workers, self.patience = workers, patience
-        self.calls = secrets.randbelow(len(workers))  # Or every engine would start with the same worker.
+        self.calls = secrets.randbelow(len(workers))  # Start at random, so that the engines use different workers.
 
     async def __call__(self, samples: list[Sample]) -> list[Sequence[Score]]:
         turn, self.calls = self.calls, self.calls + 1
@@ -63,12 +64,12 @@ class RewardClient:
             await asyncio.sleep(0.5)
         raise UserError(
             f"the reward workers died, and none came back within {self.patience:g} s (--reward.restart_seconds). "
-            f"Of the first: {cause}"
+            f"The first error was: {cause}"
         )
 
 
 class JudgeClient:
-    """Sends pairs to the judge's workers in turn, and never waits for one."""
+    """Sends pairs to the judge's workers in rotation, and returns a future without blocking."""
 
     def __init__(self, workers: list[Any]) -> None:
         self.workers = cycle(workers)
@@ -86,10 +87,11 @@ class JudgeClient:
 
 
 class GoldCalls:
-    """Gold's scores, begun now and collected later. A dead worker's are left out."""
+    """Starts gold's scoring now, for collection later. The samples of a dead worker get no score."""
 
     def __init__(self, workers: list[Any], samples: Sequence[Sample], per_prompt: int, fraction: float) -> None:
-        """Sends a `fraction` of the prompts, evenly spaced: the first to finish have the shortest responses."""
+        """Sends a `fraction` of the prompts, evenly spaced. The first prompts to finish are biased to short
+        responses."""
         prompts = list(chunks(samples, per_prompt))
         count = ceil(fraction * len(prompts))
         groups = [prompts[int((number + 0.5) * len(prompts) / count)] for number in range(count)]
@@ -104,5 +106,7 @@ class GoldCalls:
             try:
                 scores.update(zip(call.samples, asyncio.run(call.result()), strict=True))
             except (RayError, ConnectionError) as error:
-                log.error(f"gold is gone, so {len(call.samples)} samples have no gold_reward: {first_line(error)}")
+                log.error(
+                    f"a gold worker failed, so {len(call.samples)} samples have no gold_reward: {first_line(error)}"
+                )
         return scores
