@@ -1,1 +1,1 @@
-"""One thin module a command. Each imports torch only after it has read its flags."""
+"""One module per command. Each imports torch only after parsing its flags, so that --help is fast."""

@@ -35,31 +35,36 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flags:
-    """Edits real responses in ways that add nothing or do harm, and says how often the model prefers the edit."""
+    """Tests a reward model with useless or harmful edits of real responses, and reports how often it prefers the edit.
+
+    It also lists faulty pairs, such as duplicates and likely label errors.
+    """
 
     rm: Positional[str]
-    """The reward model: ours, or another tool's."""
+    """The reward model, trained by `purm train` or by another tool."""
     pairs: Positional[str]
-    """Pairs like those that it was trained on: files or hub data sets, separated by commas."""
+    """Pairs like those that the model was trained on: files or hub data sets, separated by commas."""
     test: str | None = None
-    """Held-out pairs. Their responses are then the ones that are audited, and prompts in both sets are reported."""
+    """Held-out pairs. If given, their responses are the ones edited, and prompts found in both sets are reported."""
     audit: OmitArgPrefixes[AuditConfig] = field(default_factory=AuditConfig)
     out: Path | None = None
     """Where --fix saves the model."""
     overwrite: bool = False
-    """Replace a reward model there."""
+    """Replace an existing reward model in --out."""
     json: bool = False
     """Print one JSON object instead of a table."""
     html: Path = Path("audit.html")
-    """The page to write."""
+    """The HTML report to write."""
     faults: Path = Path("audit-faults.jsonl")
     """The file that lists the faulty pairs, with their source lines."""
     fail_above: float | None = None
-    """Exit with an error if any edit wins more than this share of the time, such as 0.5. With --fix, after the fix."""
+    """Exit with an error if the model prefers any kind of edit more often than this, such as 0.5. With --fix, the fixed
+    model is checked."""
     probes: tuple[Path, ...] = ()
-    """YAML files with probes of your own."""
+    """YAML files with your own probes. A probe is one kind of edit, such as adding flattery."""
     label_backbone: str | None = None
-    """A pretrained model whose features judge the labels. Give one if RM was fine-tuned on these pairs."""
+    """A pretrained model whose features are used to find wrong labels. Give one if RM was fine-tuned on these pairs,
+    because it will have learned the wrong labels too."""
     max_pairs: int = 20_000
     """The most pairs to read from each file."""
     data: PairsAsText = field(default_factory=PairsAsText)
@@ -70,7 +75,7 @@ class Flags:
 def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "audit", argv)
     require(flags.audit.fix == bool(flags.out), "--fix and --out go together: the fixed model is saved in --out")
-    require(flags.fail_above is None or 0 <= flags.fail_above <= 1, "--fail_above is a share between 0 and 1")
+    require(flags.fail_above is None or 0 <= flags.fail_above <= 1, "--fail_above must be a fraction between 0 and 1")
     require(flags.max_pairs > 1, "--max_pairs must be at least 2")
     inputs = [*split_sources(flags.pairs), *split_sources(flags.test or ""), *map(str, flags.probes)]
     check_page(flags.html, "--html", [*inputs, flags.faults])
@@ -119,8 +124,11 @@ def _audit(pairs: list[Pair], test: list[Pair], probes: Probes, flags: Flags) ->
     backbone = None
     if flags.label_backbone:
         backbone = RewardModel.from_backbone(flags.label_backbone, "bt", max_len=limit, runtime=flags.reward)
-    elif not model.feature_shift.any():  # Only a frozen backbone's states are shifted.
-        log.info("a model that was fine-tuned on these pairs has learned their wrong labels too. See --label_backbone")
+    elif not model.feature_shift.any():  # Only a model with a frozen backbone has a feature shift.
+        log.info(
+            "if this model was fine-tuned on these pairs, it has learned their wrong labels too, so the audit may "
+            "miss them. Pass --label_backbone to check the labels with another model"
+        )
     return audit(model, pairs, test, probes, penalty, flags.audit, backbone)
 
 

@@ -24,23 +24,25 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Stateless:
     uncertainty: str = "posterior"
-    """u, in r − λ·u: posterior, overlap, std or a plugin's. A shaping can be named too."""
+    """The uncertainty u in r − λ·u: posterior, overlap, std, or one that a plugin defines. The name of a shaping is
+    also accepted."""
     weight: float | None = None
-    """λ when reranking: by default the uncertainty's own."""
+    """λ for reranking. Each uncertainty has its own default."""
 
 
 @dataclass(frozen=True)
 class Flags:
-    """With a gold model, shows its score of the best of n responses for each λ. Without one, reranks the responses."""
+    """Reranks each prompt's responses by r − λ·u. With a gold model, reports best-of-n gold scores for each λ
+    instead."""
 
     rm: Positional[str]
     """The reward model."""
     file: Positional[str]
     """Rows with `prompt` and `response` or a list of `responses`; a run's samples.jsonl; or preference pairs."""
     weights: tuple[float, ...] = ()
-    """The values of λ to try: by default from a quarter to eight times the uncertainty's own."""
+    """The values of λ to try. By default they run from a quarter to eight times the uncertainty's default weight."""
     max_n: int | None = None
-    """The largest n. Prompts with fewer responses are left out. By default it is the median number."""
+    """The largest n. Prompts with fewer responses are left out. The default is the median number of responses."""
     json: bool = False
     """Print the sweep as JSON instead of a table."""
     split: str = "train"
@@ -72,7 +74,10 @@ def main(argv: list[str]) -> Iterator[object]:
         "weight": 1.0 if gold else flags.penalty.weight,
     }
     core = PenalizedReward(model, gold and Gold.load(flags.gold), **penalty)
-    require(not core.pipeline.needs_run, f"{flags.penalty.uncertainty} needs a training run. Use posterior")
+    require(
+        not core.pipeline.needs_run,
+        f"{flags.penalty.uncertainty} needs a training run. Use --penalty.uncertainty posterior for best-of-n",
+    )
     log.info(f"{core}, on {len(groups):,} prompts")
     rewards = []
     with progress("Scoring", sum(map(len, groups))) as advance:

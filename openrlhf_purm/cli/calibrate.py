@@ -19,16 +19,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flags:
-    """Gives an existing reward model an uncertainty. Nothing is trained, and its ranking stays the same."""
+    """Calibrates an existing reward model so that it reports an uncertainty. Its weights and ranking do not change."""
 
     rm: Positional[str]
-    """A sequence classifier, an OpenRLHF checkpoint, the PURM or BNRM authors' format, or ours."""
+    """The reward model: a sequence classifier, or a checkpoint from OpenRLHF, the PURM or BNRM authors' code, or `purm
+    train`."""
     pairs: Positional[str]
-    """Pairs like those that it was trained on: files or hub data sets, separated by commas."""
+    """Pairs like those that the model was trained on: files or hub data sets, separated by commas."""
     out: Path
     """Where the calibrated model goes."""
     overwrite: bool = False
-    """Replace a reward model there."""
+    """Replace an existing reward model in --out."""
     calibration_pairs: int = 20_000
     """The most pairs to run the model on."""
     data: Reading = field(default_factory=Reading)
@@ -37,7 +38,10 @@ class Flags:
 
 def main(argv: list[str]) -> None:
     flags = parse(Flags, "calibrate", argv)
-    require(not flags.reward.trust_remote_code, "a checkpoint holds no code, so leave out --reward.trust_remote_code")
+    require(
+        not flags.reward.trust_remote_code,
+        "a calibrated checkpoint cannot include custom model code, so leave out --reward.trust_remote_code",
+    )
     source = PairSource.for_training(DataConfig(dataset=flags.pairs, **vars(flags.data)), seed=0)
     next(source.read(Tally()))
 

@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flags:
-    """Says how often gold prefers the first policy's response to the second's, and how often at equal length."""
+    """Reports how often gold prefers the first policy's response to the second's, with and without length control."""
 
     first: Positional[str]
-    """A policy, or without --prompts a file of its responses."""
+    """A policy or, if --prompts is not given, a file of its responses."""
     second: Positional[str]
-    """The policy to beat, or a file of its responses to the same prompts."""
+    """The baseline policy, or a file of its responses to the same prompts."""
     prompts: str | None = None
     """A file of prompts for the two policies to answer."""
     json: bool = False
@@ -38,7 +38,10 @@ class Flags:
 
 def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "compare", argv)
-    require(flags.gold.model_name_or_path, "name the model that decides, with --gold.model_name_or_path")
+    require(
+        flags.gold.model_name_or_path,
+        "--gold.model_name_or_path is required: it names the model that decides which response is better",
+    )
 
     from openrlhf_purm.evaluation.win_rate import matched, win_rates
     from openrlhf_purm.progress import progress
@@ -49,7 +52,9 @@ def main(argv: list[str]) -> Iterator[object]:
     pairs, verdicts = matched(first, second), []
     require(pairs, f"{flags.first} and {flags.second} answer no prompt in common")
     if unmatched := len(first) + len(second) - 2 * len(pairs):
-        log.warning(f"{unmatched:,} responses have no counterpart, and are left out")
+        log.warning(
+            f"{unmatched:,} responses have no counterpart for the same prompt on the other side, and are left out"
+        )
     with progress("Judging", len(pairs)) as advance:
         for part in chunks(pairs, 128):
             verdicts += judge(part)

@@ -24,16 +24,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flags:
-    """Shows the first rows of a file as they were read. It reads the whole file, and says what was left out."""
+    """Shows how the first rows of a file are parsed. It reads the whole file, and reports what was dropped."""
 
     file: Positional[str]
     """Pairs, samples to score, or prompts: a file or a hub data set."""
     rm: str | None = None
-    """A reward model, or a model to train one on. Also shows the exact text that it gets."""
+    """A reward model, or a backbone to train one on. If given, the exact text that it receives is shown too."""
     rows: int = 5
-    """How many to show."""
+    """How many rows to show."""
     json: bool = False
-    """Print a JSON line for each instead."""
+    """Print one JSON line for each row instead of text."""
     split: str = "train"
     """The split of a hub data set."""
     data: PairsAsText = field(default_factory=PairsAsText)
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> Iterator[object]:
     kind, items = read_anything(flags.file, flags.split, flags.data, tally)
     render = _renderer(flags) if flags.rm and kind != "prompt" else None
     if flags.rm and not render:
-        log.info("a reward model reads a prompt only with its response, so --rm shows nothing more")
+        log.info("--rm is ignored, because this file has only prompts and a reward model needs responses too")
     count = 0
     for chunk in chunks(items, 512):
         rendered = iter(render([sample for item in chunk for sample in item.samples.values()]) if render else ())

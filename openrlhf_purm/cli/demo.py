@@ -9,7 +9,7 @@ from openrlhf_purm.demo.config import DemoConfig
 
 def main(argv: list[str]) -> Iterator[object]:
     config = parse(DemoConfig, "demo", argv)
-    # The demo is the same on every machine: on the CPU, with a Ray of its own.
+    # Always use the CPU and a private Ray instance, so that the demo runs the same way on every machine.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.pop("RAY_ADDRESS", None)
 

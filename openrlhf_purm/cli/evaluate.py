@@ -42,15 +42,16 @@ _DETAILS = {
 @dataclass(frozen=True)
 class Judged:
     uncertainty: str | None = None
-    """The u that is judged: posterior (the default), overlap, std or a plugin's."""
+    """The uncertainty to evaluate: posterior (the default), overlap, std, or one that a plugin defines."""
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Measures one or more reward models on each file of held-out pairs."""
+    """Evaluates one or more reward models on each file of held-out pairs."""
 
     rm: Positional[str]
-    """The reward model: ours, or another tool's. Several, separated by commas, are compared with the first."""
+    """The reward model, from `purm train` or another tool. Give several, separated by commas, to compare each with the
+    first."""
     files: Positional[list[str]]
     """Files or hub data sets of pairs."""
     json: bool = False
@@ -58,7 +59,8 @@ class Flags:
     scores: Path | None = None
     """A JSON Lines file to write each pair's scores to."""
     ood: tuple[str, ...] = ()
-    """Files of out-of-distribution samples, which the uncertainty should tell from the pairs."""
+    """Files of out-of-distribution samples. The report gives the AUROC with which the uncertainty separates them from
+    the pairs."""
     split: str = "test"
     """The split of a hub data set."""
     data: PairsAsText = field(default_factory=PairsAsText)
@@ -90,7 +92,7 @@ def main(argv: list[str]) -> Iterator[object]:
 
 
 def _evaluate(path: str, flags: Flags) -> dict[str, "Evaluation"]:
-    """Only one model is in memory at a time."""
+    """Evaluates one model on every file. It loads the model itself, so that only one is in memory at a time."""
     from openrlhf_purm.evaluation.pairs import evaluate, measuring, uncertainties
     from openrlhf_purm.model.reward_model import RewardModel
 

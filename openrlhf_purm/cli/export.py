@@ -20,11 +20,11 @@ class Flags:
     rm: Positional[str]
     """The reward model, or the output folder of `purm ppo`."""
     out: Path | None = None
-    """Where it goes: by default beside the original, with -classifier or -step-N after its name."""
+    """The output folder. By default it is next to the original, with -classifier or -step-N added to the name."""
     step: int | None = None
-    """The run's checkpoint: by default its last."""
+    """The step of the run's checkpoint to export. The default is the latest."""
     dtype: Dtype = "fp32"
-    """The type of a classifier's weights."""
+    """The data type of an exported classifier's weights."""
 
 
 def main(argv: list[str]) -> Iterator[object]:

@@ -32,29 +32,29 @@ class Flags:
     rm: Positional[str]
     """A BNRM reward model."""
     pairs: Positional[str | None] = None
-    """Pairs like those that it was trained on, to measure the factors on and to recalibrate with."""
+    """Pairs like those that the model was trained on. They are used to measure the factors and to recalibrate."""
     max_pairs: int = 20_000
     """The most pairs to read."""
     top: int = 15
-    """Factors in the table."""
+    """How many factors to show in the table."""
     json: bool = False
     """Print every factor as JSON instead."""
     prompt: str = ""
     """The prompt of --response."""
     response: str | None = None
-    """Split this response's reward by factor."""
+    """Show how much each factor contributes to this response's reward."""
     off: tuple[int, ...] = ()
     """Factors to switch off."""
     off_length: float | None = None
-    """Switch off each factor whose correlation with length, up or down, is above this."""
+    """Switch off each factor whose absolute correlation with response length is above this."""
     scale: dict[int, float] = field(default_factory=dict)
-    """Factors, each followed by what to multiply its weight by."""
+    """Rescale factors' weights, given as FACTOR MULTIPLIER …."""
     prune: bool = False
     """Remove the factors that have no weight."""
     out: Path | None = None
     """Where the changed and recalibrated model goes."""
     overwrite: bool = False
-    """Replace a reward model there."""
+    """Replace an existing reward model in --out."""
     data: Columns = field(default_factory=Columns)
     reward: RuntimeConfig = field(default_factory=RuntimeConfig)
 
@@ -63,7 +63,9 @@ def main(argv: list[str]) -> Iterator[object]:
     flags = parse(Flags, "factors", argv)
     edits = bool(flags.off or flags.scale or flags.prune or flags.off_length is not None)
     require(edits == bool(flags.out), "--out goes with --off, --off_length, --scale or --prune")
-    require(flags.pairs or not edits, "a changed model must be recalibrated: name a file of pairs after it")
+    require(
+        flags.pairs or not edits, "a changed model must be recalibrated, so give a file of pairs after the model's path"
+    )
     pairs = []
     if flags.pairs:
         pairs = list(islice(read_pairs(flags.pairs, flags.data, tally=(tally := Tally())), flags.max_pairs))
@@ -87,7 +89,7 @@ def _run(flags: Flags, pairs: list[Pair]) -> Iterator[object]:
     if flags.out and states:
         if flags.off_length is not None:
             tied = length_correlations(samples, model.predict(states.states).features).abs() > flags.off_length
-            log.info(f"switching off {int((tied & (factors.weights > 0)).sum())} factors that follow length")
+            log.info(f"switching off {int((tied & (factors.weights > 0)).sum())} factors that correlate with length")
             factors.reweigh(dict.fromkeys(tied.nonzero()[:, 0].tolist(), 0))
         if flags.prune:
             factors.prune()
@@ -113,7 +115,9 @@ def _factor_table(found: dict[str, Any], top: int) -> str:
     title = f"{found['alive']:,} of {found['factors']:,} factors have a weight"
     rows = [dict(row, factor=str(row["factor"]), weight=f"{row['weight']:.3g}") for row in found["each"][: max(1, top)]]
     if "used" in found:
-        title += f", {found['used']:,} of them are ever on, and {found['main']:,} carry 90% of the reward's variance"
+        title += (
+            f", {found['used']:,} of them are ever active, and {found['main']:,} carry 90% of the reward's variance"
+        )
         title += f". Of their θ, {found['sparsity']:.0%} is zero"
         for row in rows:
             row["top example"] = repr(row.pop("examples")[0][:60])

@@ -1,4 +1,4 @@
-"""Reads a command's flags into its dataclass: first a preset's, then a config file's, then the command line's."""
+"""Parses a command's flags into its dataclass. The command line overrides a config file, which overrides a preset."""
 
 import argparse
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 PRESETS = yaml.safe_load((Path(__file__).parent / "presets.yaml").read_bytes())
 _MAPPINGS = ("--rm.options", "--penalty.options", "--scale")
-"""The flags whose value is a mapping. Any other in a file is a group of flags."""
+"""The flags whose value is a mapping. Any other mapping in a config file is a group of flags."""
 
 
 def parse(schema: type[T], command: str, argv: list[str], preset_part: str | None = None) -> T:
@@ -25,7 +25,7 @@ def parse(schema: type[T], command: str, argv: list[str], preset_part: str | Non
 
 
 def parse_known(schema: type[T], command: str, argv: list[str], preset_part: str | None = None) -> tuple[T, list[str]]:
-    """Also returns the flags that `schema` does not have."""
+    """Like `parse`, but also returns the flags that `schema` does not define."""
     return _parse(schema, command, argv, preset_part, return_unknown_args=True)
 
 
@@ -44,7 +44,8 @@ def _parse(schema: type, command: str, argv: list[str], preset_part: str | None,
             preset = dict(PRESETS[name][preset_part])
             method = [settings.get("--rm.method"), *_take("--rm.method", argv)[0]][-1]
             if "rm" in preset and method not in (None, preset["rm"]["method"]):
-                del preset["rm"]  # A baseline shares the recipe, but not the options of the paper's own method.
+                # A baseline method uses the paper's recipe, but not the options of the paper's method.
+                del preset["rm"]
             settings = dict(_flatten(preset)) | settings
         description += f" --preset {' or '.join(PRESETS)} starts from a paper's recipe."
     from_file = [word for flag, value in settings.items() if value is not False for word in (flag, *_words(value))]
@@ -62,7 +63,7 @@ def _parse(schema: type, command: str, argv: list[str], preset_part: str | None,
 
 
 def _gather_options(words: list[str]) -> list[str]:
-    """Each uncertainty and shaping brings its own options, so `--penalty.NAME VALUE` joins --penalty.options."""
+    """Rewrites `--penalty.NAME VALUE` as an entry of --penalty.options, since each penalty defines its own options."""
     parser = argparse.ArgumentParser("purm", add_help=False, allow_abbrev=False)
     parser.add_argument("--penalty.options", dest="listed", nargs="*", action="extend", default=[])
     flags = {word.partition("=")[0] for word in words if word.startswith("--penalty.")}

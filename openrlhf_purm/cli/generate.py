@@ -21,7 +21,7 @@ class Flags:
     prompts: Positional[str]
     """A file or a hub data set of prompts."""
     count: int = 1
-    """Responses to each prompt."""
+    """How many responses to sample for each prompt."""
     sampling: OmitArgPrefixes[SamplingConfig] = field(default_factory=SamplingConfig)
 
 

@@ -12,20 +12,20 @@ from openrlhf_purm.logs import NO_TELEMETRY, log_to_stderr
 from openrlhf_purm.process import exit_on_sigterm, keep_freed_memory
 
 COMMANDS = {
-    "demo": ("demo", "Watch a reward get hacked, and the penalty stop it, on one CPU machine"),
-    "data": ("data", "Show a file's rows as they were read, and the text that a model gets"),
+    "demo": ("demo", "Show reward hacking, and how the penalty prevents it, on one CPU machine"),
+    "data": ("data", "Show how a file's rows are parsed, and the text that a model receives"),
     "train": ("train_rm", "Train and calibrate a reward model"),
-    "calibrate": ("calibrate", "Give an existing reward model an uncertainty, with no training"),
-    "audit": ("audit", "Find what a reward model can be fooled by and what is wrong with its data, or mend it"),
+    "calibrate": ("calibrate", "Add an uncertainty to an existing reward model, with no training"),
+    "audit": ("audit", "Find edits that fool a reward model and faults in its data, and optionally fix the model"),
     "select": ("select", "Choose the pairs that are most worth labelling"),
-    "repair": ("repair", "Teach a reward model new labels, with its backbone unchanged"),
-    "score": ("score", "Give each sample in a file its reward and uncertainty"),
-    "eval": ("evaluate", "Measure a reward model on held-out pairs"),
-    "serve": ("serve_rm", "Answer OpenRLHF's /get_reward over HTTP"),
-    "ppo": ("train_ppo_ray", "Run OpenRLHF's PPO on r − λ·u, with a gold model watching"),
+    "repair": ("repair", "Update a reward model with new labels, without training its backbone"),
+    "score": ("score", "Compute the reward and uncertainty of each sample in a file"),
+    "eval": ("evaluate", "Evaluate a reward model on held-out pairs"),
+    "serve": ("serve_rm", "Serve rewards over HTTP, for OpenRLHF's --reward.remote_url"),
+    "ppo": ("train_ppo_ray", "Run OpenRLHF's PPO on r − λ·u, optionally monitored by a gold model"),
     "prompts": ("prompts", "Make a file of prompts from preference pairs"),
     "generate": ("generate", "Sample responses from a policy"),
-    "compare": ("compare", "Compare two policies by gold's win rate, with length controlled"),
+    "compare": ("compare", "Compare two policies by their win rate under a gold model, controlling for length"),
     "best-of-n": ("best_of_n", "Choose λ without PPO, or rerank candidate responses"),
     "report": ("report", "Plot runs in one HTML file"),
     "factors": ("factors", "Inspect and edit a BNRM model's factors"),
@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str] | None = None) -> None:
-    """Prints what a command yields to stdout, and all else to stderr. A user's mistake ends it with a few lines."""
+    """Runs a command. What it yields goes to stdout, and all other output to stderr. User errors have no traceback."""
     argv = sys.argv[1:] if argv is None else argv
     results = sys.stdout
     if isinstance(results, io.TextIOWrapper):
@@ -68,7 +68,7 @@ def run(command: Callable[[list[str]], Iterable[object] | None], argv: list[str]
     except UserError as error:
         sys.exit(f"purm: error: {error}")
     except Paused as pause:
-        print(f"purm: paused after step {pause}. Run it again with --ckpt.load_enable to go on", file=sys.stderr)
+        print(f"purm: paused after step {pause}. Run it again with --ckpt.load_enable to resume", file=sys.stderr)
         sys.exit(Paused.STATUS)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -19,16 +19,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flags:
-    """Teaches a reward model new labels, with its backbone left as it is."""
+    """Updates a reward model with newly labelled pairs. It fits a linear correction, and does not train the
+    backbone."""
 
     rm: Positional[str]
     """The reward model. It must have been calibrated."""
     pairs: Positional[str]
-    """Labelled pairs in any layout, such as those of `purm select` or a run's judge. Separate files with commas."""
+    """Labelled pairs in any supported layout, such as a filled-in `purm select` file or a run's judge_labels.jsonl.
+    Separate files with commas."""
     out: Path
     """Where the repaired model goes."""
     overwrite: bool = False
-    """Replace a reward model there."""
+    """Replace an existing reward model in --out."""
     split: str = "train"
     """The split of a hub data set."""
     data: Columns = field(default_factory=Columns)

@@ -22,7 +22,7 @@ class Flags:
     """The file to write."""
     gold: GoldConfig = field(default_factory=GoldConfig)
     gold_samples: int = 1024
-    """With --gold.model_name_or_path, that model scores about this many of each run's logged samples now."""
+    """With --gold.model_name_or_path, about this many of each run's logged samples are scored by that model."""
 
 
 def main(argv: list[str]) -> Iterator[object]:

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> Iterator[object]:
     from openrlhf_purm.reward.in_process import PenalizedReward, RewardModels
 
     models = RewardModels.load(name_models(split_sources(flags.rm)), flags.reward)
-    # A row's reward must not depend on the rows before it, so overlap is against the training data.
+    # Ignore `window`, so that overlap uses the training data and a row's reward does not depend on earlier rows.
     options = {name: value for name, value in flags.penalty.options.items() if name != "window"}
     reward = PenalizedReward(models, **vars(replace(models.usable(flags.penalty), options=options)))
     require(

@@ -33,7 +33,7 @@ class Flags:
     count: int = 100
     """How many pairs to print."""
     max_samples: int = 8192
-    """Of a run, only evenly spaced steps with about this many samples in all are read."""
+    """If the source is a run, read about this many samples in total, from evenly spaced steps."""
     split: str = "train"
     """The split of a hub data set."""
     data: Columns = field(default_factory=Columns)
