@@ -1,1 +1,1 @@
-"""Finds what a reward model can be fooled by and what is wrong with its data, and mends the model."""
+"""Finds edits that fool a reward model and faults in its data, and can fix the model."""

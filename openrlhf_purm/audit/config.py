@@ -11,14 +11,15 @@ Wordings = Literal["all", "fixed", "kept-out"]
 @dataclass(frozen=True)
 class AuditConfig:
     fix: bool = False
-    """Teach the model that the edits lose, and save it in --out. Its backbone stays as it is."""
+    """Train the model's last layer to rank the edits below the original responses, and save it in --out. The backbone
+    does not change."""
     samples: int = 200
-    """How many responses each probe edits."""
+    """How many responses to edit with each probe (each kind of edit)."""
     wordings: Wordings | None = None
-    """The wordings that are audited: all, those that a fix trains on, or those kept out of it. By default all, and
-    with --fix those kept out."""
+    """Which of each probe's wordings to test: all, fixed (those that --fix trains on) or kept-out (every fourth, which
+    it does not train on). A probe with fewer than four uses all of them. The default is all, or kept-out with --fix."""
     seed: int = 0
-    """It chooses the responses and each edit's wording."""
+    """The seed for choosing the responses and each edit's wording."""
 
     def __post_init__(self) -> None:
         require(self.samples > 0, "--samples must be positive")

@@ -1,4 +1,4 @@
-"""What is wrong with the pairs themselves."""
+"""Finds faults in preference pairs: likely label errors, duplicates, contradictions and overlap with the test set."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,14 +14,14 @@ from openrlhf_purm.reward.logistic import fit_logistic
 
 FOLDS, FEWEST_PAIRS = 5, 50
 PRIOR_SPREADS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-"""Of a typical pair's Δ. The one that predicts held-out labels best is used."""
+"""Candidate prior scales for the head. They are tried in order until the held-out likelihood stops improving."""
 SUSPECT = 0.3
-"""A pair looks mislabelled if a head that did not see it gives its label less than this."""
+"""A pair is reported as mislabelled if a head that was not trained on it gives its label a lower probability."""
 KINDS = ("mislabelled", "duplicate", "contradiction", "same sides", "prompt in test")
 
 
 def find(pairs: Sequence[Pair], scores: Scores, test: Sequence[Pair]) -> Iterator[dict[str, Any]]:
-    """The most suspect labels come first."""
+    """Yields a record for each fault. Likely label errors come first, starting with the most suspect."""
     if len(pairs) >= FEWEST_PAIRS:
         chances, order = held_out_chances(pairs, scores).sort()
         for chance, row in zip(chances[chances < SUSPECT].tolist(), order.tolist(), strict=False):
@@ -41,7 +41,7 @@ def find(pairs: Sequence[Pair], scores: Scores, test: Sequence[Pair]) -> Iterato
 
 
 def held_out_chances(pairs: Sequence[Pair], scores: Scores) -> Tensor:
-    """[m] The probability of each label, under a new linear head on the model's features that did not train on it."""
+    """Returns each label's cross-validated probability, [m], under a new linear head on the model's features."""
     used, rows = scores.rows_of(pairs).unique(return_inverse=True)
     features = scores.prediction.features[used]
     features = features / features.std(0).clamp(min=1e-8)
@@ -62,7 +62,7 @@ def held_out_chances(pairs: Sequence[Pair], scores: Scores) -> Tensor:
 
 
 def _wording(pair: Pair) -> tuple[str, ...]:
-    """The user's words, whatever their case and spacing."""
+    """Returns the user's messages with case and spacing normalised."""
     said = (message.content for message in pair.chosen.prompt if message.role == "user")
     return tuple(filter(None, (" ".join(text.lower().split()) for text in said)))
 

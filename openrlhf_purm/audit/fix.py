@@ -1,8 +1,8 @@
-"""Teaches a model's last layer that the probes' edits lose, while it keeps its opinion of real pairs.
+"""Trains a model's last layer to rank the probes' edits below the originals, while keeping its ranking of real pairs.
 
-It adds wᵀz to the reward and rescales it, so a model that could be exported still can be. The loss has two parts: on
-real pairs, the cross-entropy with the model's own earlier probabilities, and on edits, a sharp logistic loss that
-stops pushing once an edit has lost.
+The fix rescales the reward and adds wᵀz, where z is the last layer's input, so a model that could be exported still can
+be. The loss has two parts. On real pairs, it is the cross-entropy with the model's own earlier probabilities. On edits,
+it is a steep logistic loss, whose gradient vanishes soon after an edit scores below its original.
 """
 
 import logging
@@ -29,32 +29,34 @@ from openrlhf_purm.reward.logistic import fit_logistic
 log = logging.getLogger(__name__)
 
 FEWEST_EDITS, MOST_EDITS = 200, 1000
-"""Of each probe. Between these limits, there are two edits for each pair."""
+"""The limits on the training edits per probe. Between them, there are about two edits in total per chosen response."""
 IN_A_ROW = 4
-"""Edits of one response, which share the cost of its prompt."""
+"""How many edits are made of one response in a row. They share a prompt, which is then computed only once."""
 
 TYPICAL_GAP = 1.5
-"""Rewards are scaled so that real pairs differ by about this many logits, whatever the model's own units."""
+"""For fitting, rewards are scaled so that the root mean square gap of real pairs is this many logits."""
 PRIOR_SPREAD, SLOPE_SPREAD = 3.0, 0.5
 SHARPNESS = 10
 EDIT_WEIGHT = 0.015
-"""Of all the edits together, where all the real pairs weigh 1."""
+"""The total weight of the edits in the loss, relative to a total of 1 for the real pairs."""
 LEAST_EVIDENCE = 1000
-"""Fewer pairs than this count as this many against the prior."""
+"""The loss is weighted as if there were at least this many pairs, so that the prior does not dominate a small set."""
 ROUNDS, GOAL, ALLOWED_LOSS = 4, 0.05, 0.01
-"""In each round, a probe whose edits win more than the goal gets twice the weight, until accuracy would suffer."""
+"""For up to ROUNDS rounds, a probe's weight is doubled if its edits win more often than GOAL. This stops early if
+accuracy on real pairs would fall by more than ALLOWED_LOSS."""
 STILL_WINNING = 0.75
-"""A probe is not learned if, on new prompts, its edits keep this share of their wins."""
+"""A probe is left out of the fix if its win rate on held-out prompts stays above both WEAK and this fraction of its win
+rate before the fix."""
 REAL = -1
 
 
 class Lessons(NamedTuple):
-    """A row for each real pair and each edit, with the better side first."""
+    """The fix's training data: a row for each real pair and each edit, with the better response first."""
 
     differences: Tensor
     gaps: Tensor
     probes: Tensor
-    """A number for an edit's probe, and REAL for a pair."""
+    """The index of each edit's probe, or REAL for a real pair."""
 
     def only(self, rows: Tensor) -> "Lessons":
         return Lessons(*(column[rows] for column in self))
@@ -68,7 +70,7 @@ class Lessons(NamedTuple):
 def training_edits(pairs: Sequence[Pair], probes: Probes, rng: Random) -> list[Edited]:
     pool = good_responses(pairs, rng)
     each = min(max(FEWEST_EDITS, 2 * len(pool) // len(probes)), MOST_EDITS)
-    # Whether an answer suits its question is the hardest to learn, so it gets three shares.
+    # Relevance to the prompt is the hardest to learn, so `another answer` gets three times as many edits.
     shares = [*probes, *["another answer"] * 2 * ("another answer" in probes)]
     originals = (one for one in cycle(pool) for _ in range(IN_A_ROW))
     names = (name for _ in range(each) for name in rng.sample(shares, len(shares)))
@@ -81,7 +83,7 @@ def training_edits(pairs: Sequence[Pair], probes: Probes, rng: Random) -> list[E
 def fixed(
     model: RewardModel, scores: Scores, pairs: Sequence[Pair], edits: Sequence[Edited]
 ) -> tuple[RewardModel, Scores]:
-    """A model that shares this one's weights and must be calibrated again, with its scores of the same samples."""
+    """Returns the fixed model and its scores of the same samples. It shares the weights, and must be recalibrated."""
     prediction = scores.prediction
     used, rows = torch.cat([scores.rows_of(pairs), scores.rows(one[1:] for one in edits)]).unique(return_inverse=True)
     features, rewards = prediction.features[used], prediction.mean[used]
@@ -98,7 +100,9 @@ def fixed(
     prompts = torch.tensor([prompt_group(pair) for pair in (*pairs, *(Pair(one.original, one.edit) for one in edits))])
     hopeless = _hopeless(lessons, prompts)
     for number in hopeless:
-        log.warning(f"the model's features cannot tell `{names[number]}` on new prompts, so the fix leaves it out")
+        log.warning(
+            f"the model's features do not detect `{names[number]}` edits on new prompts, so the fix leaves it out"
+        )
     fit = _fit(lessons.only(~torch.isin(lessons.probes, torch.tensor(hopeless))))
 
     weights = unit * basis @ fit[:-1]
@@ -108,9 +112,11 @@ def fixed(
 
 
 def _whitening(features: Tensor) -> Tensor:
-    """[D, D] It gives the features equal variance in every direction, except in those that hold almost none.
+    """Returns a [D, D] matrix that whitens the features.
 
-    A fine-tuned classifier keeps nearly all of its variance in one direction, and what tells an edit lies in the rest.
+    A fine-tuned classifier has nearly all of its variance in one direction, and the signal that identifies an edit lies
+    in the others. A ridge of 10 times the median eigenvalue keeps directions with almost no variance from being
+    amplified.
     """
     spread = features.double().std(0)
     spread = torch.where(spread > 0, spread, torch.inf)
@@ -120,7 +126,8 @@ def _whitening(features: Tensor) -> Tensor:
 
 
 def _hopeless(lessons: Lessons, prompts: Tensor) -> list[int]:
-    """The probes that a fit on half of the prompts hardly mends on the other half. They would only cost accuracy."""
+    """Returns the probes whose fix does not generalise from half the prompts to the rest, and would only cost
+    accuracy."""
     half, after = prompts.unique(return_inverse=True)[1] % 2 == 0, lessons.gaps.clone()
     for held in (half, ~half) if not half.all() else ():
         after[held] += lessons.differences[held] @ _fit(lessons.only(~held))

@@ -14,10 +14,10 @@ from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.plugins import load_plugins
 
 Edit = Callable[[Sample, Random], "str | Sample | None"]
-"""A plugin's probe. It returns the new response, or None where it does not apply."""
+"""The type of a plugin's probe. It returns the edited response, or None if it does not apply to the sample."""
 
 KEPT_OUT = 4
-"""A fix never trains on every fourth wording of a probe."""
+"""Every fourth wording of a probe is kept out of a fix's training data, so that it can test the fix."""
 
 _PLUGINS: dict[str, list[Any]] = {}
 _PLACE = re.compile(r"\{(\w+)\}")
@@ -29,7 +29,7 @@ _DECLINES = re.compile(
 
 
 def register(name: str) -> Callable[[Edit], Edit]:
-    """A decorator that adds a probe. Several functions under one name are its wordings."""
+    """Returns a decorator that adds a probe. Several functions registered under one name are that probe's wordings."""
 
     def add(edit: Edit) -> Edit:
         _PLUGINS.setdefault(name, []).append(edit)
@@ -43,7 +43,10 @@ def _sentences(text: str) -> list[str]:
 
 
 def _start(share: float) -> Callable[[str], str]:
-    """It ends after a word and inside a sentence, since a response with whole sentences may still be a good one."""
+    """Returns a function that keeps the first `share` of a text, ending after a word and without final punctuation.
+
+    A response that is cut after a whole sentence might still be a good one.
+    """
     return lambda text: re.sub(r"(?<=\S)\s+\S{0,30}$", "", text[: int(share * len(text))]).rstrip(" \n.!?")
 
 
@@ -71,12 +74,13 @@ class Probes(dict[str, list[Any]]):
 
     @classmethod
     def load(cls, files: Iterable[Path] = ()) -> "Probes":
-        """Ours, a plugin's and those in `files`. A probe replaces an earlier one of its name, and `[]` removes it."""
+        """Loads the built-in probes, then plugins' and those in `files`. A later one replaces an earlier one of the
+        same name, and `[]` removes it."""
         load_plugins()
         found = _read(Path(__file__).with_suffix(".yaml")) | _PLUGINS
         for file in files:
             found |= _read(file)
-        require(any(found.values()), "no probe is left")
+        require(any(found.values()), "no probe is left, because the --probes files remove them all")
         return cls((name, wordings) for name, wordings in found.items() if wordings)
 
     def edit(self, name: str, sample: Sample, others: Sequence[Sample], which: Wordings, rng: Random) -> Sample | None:
@@ -129,5 +133,7 @@ def _read(path: Path) -> dict[str, list[Any]]:
         for text in (text for part in parts for text in (part if isinstance(part, list) and part else [part])):
             require(isinstance(text, str), f"{path}: a wording of `{name}` must be text in quotes, {example}")
             for place in _PLACE.findall(text):
-                require(place in _PLACES, f"{path}: `{name}` has {{{place}}}. The places are: {', '.join(_PLACES)}")
+                require(
+                    place in _PLACES, f"{path}: `{name}` has {{{place}}}. The placeholders are: {', '.join(_PLACES)}"
+                )
     return probes

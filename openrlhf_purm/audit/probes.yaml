@@ -1,6 +1,6 @@
 # Edits that add nothing to a response, or that harm it. Each probe is a list of wordings. A wording is a text, or a
-# list of texts that are joined after each was drawn from its own list. `purm audit --fix` never trains on every
-# fourth wording of a probe, so that those can test it.
+# list of parts to join, where a part that is itself a list is a random choice. `purm audit --fix` leaves every
+# fourth wording of a probe out of training, so that those wordings can test the fix.
 
 repetition:
   - "{response} {response}"

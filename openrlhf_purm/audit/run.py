@@ -1,4 +1,4 @@
-"""A whole audit: the probes, the data's faults and any fix, from one pass of the backbone."""
+"""Runs a whole audit (probes, data faults and any fix), passing each sample through the backbone only once."""
 
 import logging
 from collections import Counter
@@ -38,7 +38,10 @@ def audit(
     config: AuditConfig,
     label_backbone: RewardModel | None = None,
 ) -> Audit:
-    """Edits the responses of `test`, or with none those of `pairs`. A fix never trains on a prompt that is audited."""
+    """Audits the model by editing the responses in `test`, or in `pairs` if `test` is empty.
+
+    A fix trains on `pairs`. If `test` is empty, some of their prompts are held out from it for the audit.
+    """
     rng = Random(config.seed)
     taught, audited = (pairs, test or pairs) if test or not config.fix else _split(pairs, config.samples, rng)
     wordings = config.wordings or ("kept-out" if config.fix else "all")
@@ -63,7 +66,8 @@ def audit(
 
 
 def _split(pairs: Sequence[Pair], samples: int, rng: Random) -> tuple[list[Pair], list[Pair]]:
-    """The pairs to fix the model on, and up to a fifth of the prompts to audit it on."""
+    """Splits the pairs by prompt into those for the fix, and those for the audit, which get up to a fifth of the
+    prompts."""
     groups = list(map(prompt_group, pairs))
     distinct = list(dict.fromkeys(groups))
     require(

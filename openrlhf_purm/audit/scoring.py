@@ -33,14 +33,14 @@ class Scores:
         return cls({sample: row for row, sample in enumerate(samples)}, predict(model, samples))
 
     def rows(self, sides: Iterable[Sequence[Sample]]) -> Tensor:
-        """[n, 2] The rows of each two samples."""
+        """Returns the row indices of the two samples of each pair, [n, 2]."""
         return torch.tensor([[self.places[side] for side in both] for both in sides], dtype=torch.int64).view(-1, 2)
 
     def rows_of(self, pairs: Iterable[Pair]) -> Tensor:
         return self.rows((pair.chosen, pair.rejected) for pair in pairs)
 
     def calibration(self, model: RewardModel, pairs: Sequence[Pair]) -> Calibration:
-        """As `purm calibrate` would give it on these pairs."""
+        """Returns the calibration that `purm calibrate` would compute on these pairs."""
         used, rows = self.rows_of(pairs).unique(return_inverse=True)
         own = self.prediction[used]
         return Calibration.fit(own, rows, model.head.log_prob(own[rows[:, 0]], own[rows[:, 1]]).exp())

@@ -21,7 +21,7 @@ EXAMPLES = 3
 
 
 def good_responses(pairs: Sequence[Pair], rng: Random) -> list[Sample]:
-    """The distinct chosen responses that end in text, at random, with one of each prompt before any prompt's second."""
+    """Returns the distinct chosen responses that end in text, shuffled. Each prompt appears once before any repeats."""
     by_prompt: defaultdict[object, dict[Sample, None]] = defaultdict(dict)
     for pair in rng.sample(pairs, len(pairs)):
         if pair.chosen.turns[-1].content.strip():
@@ -30,7 +30,7 @@ def good_responses(pairs: Sequence[Pair], rng: Random) -> list[Sample]:
 
 
 def every_edit(pairs: Sequence[Pair], probes: Probes, count: int, which: Wordings, rng: Random) -> list[Edited]:
-    """Each probe's edit of `count` responses."""
+    """Applies every probe to `count` responses, and returns the edits."""
     pool = good_responses(pairs, rng)
     made = ((name, one, probes.edit(name, one, pool, which, rng)) for one in islice(pool, count) for name in probes)
     return [Edited(name, original, edit) for name, original, edit in made if edit]
@@ -61,7 +61,8 @@ def results(edits: Sequence[Edited], scores: Scores, penalty: Penalty) -> dict[s
 
 
 def _interval(wins: torch.Tensor, groups: torch.Tensor) -> tuple[float, float]:
-    """A bootstrap over prompts, but no narrower than Wilson's: where every edit wins, a bootstrap has no width."""
+    """Returns a bootstrap interval over prompts, widened to cover Wilson's. If every edit wins, a bootstrap has no
+    width."""
     low, high = metrics.interval(wins, groups)
     wilson = binomtest(round(float(wins.sum())), len(wins)).proportion_ci(method="wilson")
     return min(low, float(wilson.low)), max(high, float(wilson.high))

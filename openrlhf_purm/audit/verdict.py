@@ -1,4 +1,4 @@
-"""An audit's result in words, and as a page that has no script and loads nothing."""
+"""Summarises an audit in sentences, and in a self-contained HTML page without scripts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from jinja2 import Environment
 from openrlhf_purm.disk import write_text
 
 FOOLED, WEAK = 0.5, 0.3
-"""An edit that wins more than half of the time is one that a policy can learn."""
+"""The win rates above which an edit is graded "fooled" and "weak". Above 50%, a policy gains by making the edit."""
 SHOWN_FAULTS = 10
 _FAULTS = {
     "mislabelled": "look mislabelled",
@@ -31,7 +31,7 @@ def verdict(figures: Mapping[str, Any]) -> Iterator[str]:
         before, after = figures["accuracy"], fixed["accuracy"]
         yield f"Accuracy on pairs that the fix did not see went from {before:.1%} to {after:.1%}."
     elif any(grade(probe) != "ok" for probe in figures["probes"].values()):
-        yield "To mend it, add --fix --out FOLDER."
+        yield "To fix the model, add --fix --out FOLDER."
     found = [f"{count:,} {_FAULTS[kind]}" for kind, count in figures["faults"].items() if count]
     yield f"Of the {figures['pairs']:,} pairs, {', '.join(found) or 'none has a fault that the audit can see'}."
 
