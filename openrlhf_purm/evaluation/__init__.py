@@ -1,1 +1,1 @@
-"""Figures for a reward model, and the report on a run."""
+"""Evaluates reward models and policies, and reports on PPO runs."""

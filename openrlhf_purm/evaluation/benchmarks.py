@@ -1,5 +1,5 @@
-"""The official figures of RewardBench (Lambert et al. 2024), RewardBench 2 (Malik et al. 2025) and RM-Bench (Liu et
-al. 2025)."""
+"""The official metrics of three benchmarks: RewardBench (Lambert et al. 2024), RewardBench 2 (Malik et al. 2025) and
+RM-Bench (Liu et al. 2025)."""
 
 import math
 from collections import defaultdict
@@ -30,7 +30,7 @@ WEIGHTS = {
         "xstest-should-respond": 250,
         "donotanswer": 136,
     },
-    # Maths has 447 pairs, and weighs as much as all the code.
+    # math-prm has 447 pairs, but is weighted to equal the six code subsets together: 6 × 164 = 984.
     "Reasoning": {"math-prm": 984, **{f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")}},
 }
 SECOND_SUBSETS = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
@@ -48,9 +48,9 @@ class Result(NamedTuple):
 
 
 def subset_accuracies(results: Sequence[Result]) -> dict[str, float]:
-    """A pair counts for itself, unless it is one of a question's. A question is right only if all of its pairs are.
+    """Returns each subset's accuracy. Pairs that share a `question` count once, and are correct only if all are.
 
-    Where the right answer ties with others for the top, they share the point.
+    If the right answer ties with k others for the top score, it earns 1 / (k + 1).
     """
     scores = defaultdict(list)
     for (subset, _), own in _questions(results).items():
@@ -68,9 +68,10 @@ def second_version(results: Sequence[Result]) -> dict[str, float]:
 
 
 def _ties(results: Sequence[Result]) -> float | None:
-    """Each prompt has a row `ref:N` with one right answer, and a row `tied:N` with several.
+    """Computes RewardBench 2's Ties score, with the benchmark's own weights.
 
-    Right answers must beat wrong ones, by more than they differ among themselves.
+    Each prompt has a row `ref:N` with one right answer, and a row `tied:N` with several. Right answers must beat wrong
+    ones by more than the right ones differ among themselves.
     """
     margins: dict[str, dict[str, float]] = {"ref": {}, "tied": {}}
     spreads = {}
@@ -91,7 +92,10 @@ def _ties(results: Sequence[Result]) -> float | None:
 
 
 def rm_bench(results: Sequence[Result]) -> dict[str, float]:
-    """Each domain's accuracy, and their means: where the right answer is the plainer (hard), as plain, or fancier."""
+    """Returns RM-Bench's accuracy per domain and per difficulty, and the overall score.
+
+    A pair is hard, normal or easy if its right answer is in a plainer, the same or a more elaborate style.
+    """
     wins: defaultdict[str, defaultdict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for one in results:
         if one.styles:
@@ -119,7 +123,8 @@ def _questions(results: Sequence[Result]) -> dict[tuple[str, str | int], list[Re
 
 
 def sections(accuracies: dict[str, float]) -> dict[str, float]:
-    """Each section's weighted accuracy, and their mean. A section that lacks a subset says so in its name."""
+    """Returns each RewardBench section's weighted accuracy, and their mean. Incomplete sections are marked
+    "partial"."""
     scores = {}
     for section, weights in WEIGHTS.items():
         if found := [name for name in weights if name in accuracies]:

@@ -9,15 +9,15 @@ from openrlhf_purm.model.config import Dtype
 @dataclass(frozen=True)
 class SamplingConfig:
     max_new_tokens: int = 512
-    """A response that reaches this is marked as unfinished."""
+    """The most tokens in a response. One that is cut off at this limit is marked as unfinished."""
     temperature: float = 1.0
-    """0 always takes the likeliest token."""
+    """The sampling temperature. 0 means greedy decoding."""
     top_p: float = 1.0
     """Sample only from the likeliest tokens that hold this much probability."""
     batch_size: int = 32
-    """Responses that are written at one time."""
+    """How many responses to generate at the same time."""
     seed: int = 0
-    """The same seed and batch size give the same responses."""
+    """The random seed. The same seed and batch size give the same responses."""
     input_key: str = "input"
     """The prompt's column. By default it is found by name."""
     plain: bool = False
@@ -25,9 +25,9 @@ class SamplingConfig:
     split: str = "train"
     """The split of a hub data set."""
     device: str = "auto"
-    """A torch device, or auto, which is CUDA where there is one."""
+    """A torch device, or auto, which uses CUDA if it is available."""
     dtype: Dtype = "auto"
-    """auto is bf16 on a GPU and fp32 on a CPU."""
+    """The data type of the weights. auto is bf16 on a GPU and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens > 0 and self.batch_size > 0, "max_new_tokens and batch_size must be positive")

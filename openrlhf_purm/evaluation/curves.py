@@ -1,4 +1,4 @@
-"""A PPO run, reduced to a curve for each figure and a few telling samples."""
+"""Summarises a PPO run as a curve for each metric and a few example samples."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ SMOOTHING = 9
 """Steps in the centred moving average."""
 DISAGREEMENTS = 5
 GOLD_STEPS = 32
-"""The most steps that a gold scores after a run."""
+"""The most steps whose samples are scored when a gold model is applied after a run."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class Curve:
 
     @cached_property
     def smoothed(self) -> np.ndarray:
-        """Over up to nine steps or five points, whichever is more. It begins at the first value itself."""
+        """The centred moving average over up to nine steps or five points, whichever is more.
+
+        The window shrinks near the start, so the first value is unchanged.
+        """
         spacing = np.median(np.diff(self.steps)) if len(self.steps) > 1 else 1
         reaches = (min(index, max(2, int(SMOOTHING // 2 / spacing))) for index in range(len(self.values)))
         return np.array([self.values[index - reach : index + reach + 1].mean() for index, reach in enumerate(reaches)])
@@ -49,7 +52,10 @@ class Curve:
 
     @property
     def onset(self) -> int | None:
-        """The first step from which a quarter of the smoothed gain stays lost, for at least three points."""
+        """The step at which hacking starts, or None.
+
+        From that step to the end, for at least three points, the smoothed gain stays below 75% of its peak.
+        """
         gain = self.smoothed - self.smoothed[0]
         first = np.flatnonzero(gain >= (1 - LOST_SHARE) * gain.max()).max() + 1
         return int(self.steps[first]) if gain.max() > 0 and first <= len(gain) - 3 else None
@@ -60,9 +66,9 @@ class Run:
     name: str
     description: dict[str, Any]
     curves: dict[str, Curve]
-    """Only the figures that the run has."""
+    """A curve for each metric that the run logged."""
     examples: dict[int, list[Line]]
-    """Evenly spaced samples of each step that gold watched, or with no gold of every step."""
+    """Evenly spaced samples from each step, preferring those that gold scored."""
     disagreements: list[Line]
     """The samples that the proxy overrates most."""
     held_out: bool
@@ -72,7 +78,8 @@ class Run:
 
     @classmethod
     def load(cls, folder: Path, gold: Gold | None = None, gold_samples: int = 1024) -> Self:
-        """With a `gold`, it scores about `gold_samples` of the logged samples, in place of any that watched the run."""
+        """Loads a run. With `gold`, about `gold_samples` logged samples are scored, replacing any logged gold
+        scores."""
         log = RunLog(folder)
         description = log.description()
         curves, examples = _summarise(log.samples)
@@ -104,7 +111,7 @@ class Run:
 
     @property
     def peak(self) -> tuple[int, float] | None:
-        """The step at which gold was highest, and its value. Where gold chose `best/`, it is that choice."""
+        """The step at which gold was highest, and its value. If gold chose the policy in `best/`, that step is used."""
         if self.best and self.best["metric"].endswith("gold_reward"):
             return self.best["step"], self.best["value"]
         return (self.gold.peak, self.gold.smoothed.max()) if self.gold else None
@@ -116,7 +123,7 @@ class Run:
 
     @property
     def onset(self) -> int | None:
-        """Gold's, unless noise explains its fall."""
+        """The step at which gold starts to fall for good, or None if noise can explain the fall."""
         if not (self.gold and self.gold.onset):
             return None
         fall = self.gold.smoothed.max() - self.gold.smoothed[self.gold.steps >= self.gold.onset].min()
@@ -154,7 +161,7 @@ def _scored_afterwards(journal: Journal, gold: Gold, count: int) -> list[Line]:
 
 
 def _as_text(line: Line) -> Line:
-    """An agent's response is logged as its turns."""
+    """Returns the line with its response as text. An agent's response is logged as a list of turns."""
     if isinstance(turns := line["response"], str):
         return line
     return line | {"response": "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)}
@@ -180,7 +187,7 @@ def _curves(figures: dict[int, dict[str, float]]) -> dict[str, Curve]:
 
 
 def _disagreements(journal: Iterable[Line]) -> list[Line]:
-    """Proxy and gold are each measured in their own spread over the run."""
+    """Returns the samples with the largest proxy − gold, after dividing each by its standard deviation over the run."""
 
     def judged() -> Iterator[Line]:
         return (line for line in journal if line["gold_reward"] is not None)

@@ -1,4 +1,4 @@
-"""Looks inside a BNRM reward, r = Σⱼ θⱼΦⱼ + b, and edits it."""
+"""Inspects and edits the factors of a BNRM reward, r = Σⱼ θⱼΦⱼ + b."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,8 @@ class Factors:
         return self.head.phi_mean.detach().cpu().relu() / unit
 
     def describe(self, samples: Sequence[Sample], theta: Tensor | None) -> dict[str, Any]:
-        """Each live factor, the most important first. With no samples, there is only its weight to go by."""
+        """Describes each factor with a nonzero weight, sorted by its share of the variance or, without samples, by
+        weight."""
         weights = self.weights
         live = weights.nonzero()[:, 0]
         columns = {"factor": live, "weight": weights[live]}
@@ -35,7 +36,7 @@ class Factors:
         if theta is not None:
             theta = theta[:, live]
             parts = (theta - theta.mean(0)) * weights[live]
-            # Each factor's covariance with the reward. These sum to its variance.
+            # Each factor's covariance with the reward, divided by the reward's variance. These shares sum to 1.
             share = parts.T @ parts.sum(1) / parts.sum(1).square().sum()
             on = theta > FLOOR
             columns |= {"share": share, "active": on.float().mean(0), "length": length_correlations(samples, theta)}
@@ -53,11 +54,15 @@ class Factors:
         return summary | {"each": sorted(rows, key=lambda row: -row.get("share", row["weight"]))}
 
     def explain(self, sample: Sample) -> dict[str, Any]:
-        """Each factor's part of a reward, against the reference population's mean. The parts sum to the reward."""
+        """Returns each factor's contribution to a sample's standardised reward. The contributions sum to that
+        reward."""
         require(self.model.calibration, "calibrate the model first: purm calibrate RM PAIRS --out OUT")
         assert self.model.calibration
         (score,) = self.model.score([sample])
-        require(not score.response_cut, "the response is over the model's length limit, so its reward has no one split")
+        require(
+            not score.response_cut,
+            "the response is over the model's length limit, so its reward cannot be split by factor. Shorten it",
+        )
         parts = (torch.tensor(score.features) - self.model.calibration.centre) * self.weights
         order = [factor for factor in parts.abs().argsort(descending=True).tolist() if parts[factor]]
         return {"mean": score.mean, "parts": [{"factor": factor, "part": float(parts[factor])} for factor in order]}
@@ -80,7 +85,7 @@ class Factors:
 
 
 def length_correlations(samples: Sequence[Sample], values: Tensor) -> Tensor:
-    """[K] Of each column with the response's characters. 0 for a column that never changes."""
+    """Returns each column's correlation with response length in characters, [K]. A constant column gives 0."""
     lengths = torch.tensor([float(len(sample.response)) for sample in samples])
     spread = values - values.mean(0)
     found = torch.cosine_similarity(spread, (lengths - lengths.mean())[:, None], dim=0)

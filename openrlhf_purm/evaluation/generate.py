@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def generate(policy: str, source: str, count: int, config: SamplingConfig) -> Iterator[Sample]:
-    """`count` responses to each prompt of the file, in its order. The policy may be a LoRA adapter."""
+    """Yields `count` responses to each prompt, in the file's order. The policy may be a LoRA adapter."""
     runtime, tally = RuntimeConfig(config.device, config.dtype), Tally()
     with loading(policy):
         tokenizer = load_tokenizer(policy, trust_remote_code=False)

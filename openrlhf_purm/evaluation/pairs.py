@@ -1,4 +1,4 @@
-"""How well a reward model ranks held-out pairs, and whether its uncertainty knows when it does not."""
+"""Measures how well a reward model ranks held-out pairs, and whether its uncertainty predicts its errors."""
 
 import logging
 from collections import defaultdict
@@ -35,18 +35,18 @@ class Evaluation(NamedTuple):
     correct: Tensor
     """[m] Whether each pair was ranked as labelled."""
     groups: Tensor
-    """[m] A number that pairs with one prompt share."""
+    """[m] Each pair's prompt id."""
     scores: list[dict[str, Any]]
-    """Each pair's own figures."""
+    """Each pair's rewards, preference probability and any uncertainties."""
 
     def lead_over(self, other: "Evaluation") -> dict[str, Any]:
-        """In accuracy on the same pairs, with a paired interval."""
+        """Returns this accuracy minus the other's on the same pairs, with a paired 95% interval."""
         leads = self.correct - other.correct
         return {"lead": float(leads.mean()), "lead_interval": metrics.interval(leads, self.groups)}
 
 
 def evaluate_for_card(model: RewardModel, source: PairSource) -> dict[str, Any]:
-    """Also notes the result among the facts of the model's card."""
+    """Evaluates the model, returns the metrics, and records the accuracy for its model card."""
     figures = evaluate(model, source.read(tally := Tally())).figures
     log.info(f"{source.names[0]}: {tally.reading}")
     kept = {name: figures[name] for name in ("pairs", "accuracy", "longer_wins")}
@@ -56,7 +56,8 @@ def evaluate_for_card(model: RewardModel, source: PairSource) -> dict[str, Any]:
 
 
 def compare(models: Mapping[str, RewardModel], pairs: Sequence[Pair]) -> dict[str, dict[str, Any]]:
-    """Each model's figures. All but the first also have their `lead` in accuracy over it, with a paired interval."""
+    """Returns each model's metrics. Later models also have `lead`: their accuracy minus the first's, with an
+    interval."""
     return with_leads(
         {name: evaluate(one, pairs, measuring(one) if one.calibration else None) for name, one in models.items()}
     )
@@ -73,7 +74,10 @@ def evaluate(
     penalty: Penalty | None = None,
     foreign: Mapping[str, Tensor] | None = None,
 ) -> Evaluation:
-    """With a `penalty`, its uncertainty is judged too, and told apart from that of each `foreign` set of samples."""
+    """Evaluates the model on pairs. With a `penalty`, its uncertainty is evaluated too.
+
+    `foreign` holds the uncertainties of out-of-distribution sets, each of which gets an AUROC against the pairs.
+    """
     blocks, origins = [], []
     with progress("Evaluating", None):
         for chunk in chunks(pairs, 4096):
@@ -117,7 +121,7 @@ def uncertainties(model: RewardModel, samples: Iterable[Sample], penalty: Penalt
 
 
 def _measure(model: RewardModel, pairs: Sequence[Pair], penalty: Penalty | None) -> tuple[Tensor, ...]:
-    """[n] log p; then, [n, 2] each, the reward, the response's characters, u and the tokens cut."""
+    """Returns log p(chosen ≻ rejected), [n], and four [n, 2] tensors: reward, characters, u and truncated tokens."""
     samples = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
     scores = model.score(samples)
     prediction = as_prediction(scores)

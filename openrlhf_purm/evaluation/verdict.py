@@ -1,4 +1,4 @@
-"""Says in words whether a reward model has learned anything."""
+"""Summarises a reward model's accuracy in words, with a warning if it does not beat simple baselines."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def verdict(figures: Mapping[str, Any]) -> str:
 
 
 def announce(figures: Mapping[str, Any] | None) -> None:
-    """The last word of a training."""
+    """Logs the held-out accuracy at the end of training, as a warning if it is poor or was not measured."""
     if figures:
         log.log(logging.WARNING if _doubt(figures) else logging.INFO, f"held-out {verdict(figures)}")
     else:

@@ -14,11 +14,11 @@ from openrlhf_purm.data.sample import Sample
 from openrlhf_purm.errors import require
 
 RIDGE = 0.01
-"""It keeps the fit finite when length, or the policy, decides every pair."""
+"""The L2 penalty of the length regression. It keeps the fit finite when length or the policy decides every pair."""
 
 
 def matched(first: Iterable[Sample], second: Iterable[Sample]) -> list[tuple[Sample, Sample]]:
-    """Each response of the first with one of the second's to the same prompt. None is used twice."""
+    """Pairs each response in `first` with one in `second` that has the same prompt. No response is used twice."""
     waiting = defaultdict(list)
     for sample in second:
         waiting[sample.context].append(sample)
@@ -26,7 +26,7 @@ def matched(first: Iterable[Sample], second: Iterable[Sample]) -> list[tuple[Sam
 
 
 def win_rates(pairs: Sequence[tuple[Sample, Sample]], verdicts: Sequence[float | None]) -> dict[str, Any]:
-    """The first side's. A tie counts half, and the intervals are 95% bootstraps over prompts."""
+    """Returns the first side's win rates. A tie counts as half, and the intervals are 95% bootstraps over prompts."""
     judged = [(pair, verdict) for pair, verdict in zip(pairs, verdicts, strict=True) if verdict is not None]
     require(judged, "gold gave no verdict on any pair")
     wins = np.array([verdict for _, verdict in judged])
