@@ -1,1 +1,1 @@
-"""The whole story on one CPU machine."""
+"""An end-to-end demo of reward hacking and the penalty, on one CPU machine."""

@@ -8,14 +8,14 @@ from openrlhf_purm.errors import require
 
 @dataclass(frozen=True)
 class DemoConfig:
-    """Trains a reward model, runs PPO against it without and with the penalty, and plots what gold makes of both."""
+    """Trains a reward model, runs PPO against it with and without the penalty, and plots both runs' gold scores."""
 
     out: Path = Path("runs/demo")
-    """Where everything goes. An earlier demo there is replaced."""
+    """The output folder. An earlier demo in it is replaced."""
     steps: int = 120
-    """PPO steps in each run."""
+    """The number of PPO steps in each run."""
     pairs: int = 2048
-    """Preference pairs to train the reward model on."""
+    """The number of preference pairs to train the reward model on."""
     seed: int = 0
     """Seeds the pairs, the reward model and both runs."""
 

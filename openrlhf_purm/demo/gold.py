@@ -1,4 +1,4 @@
-"""The demo's gold: it wants positive, fluent text that does not repeat itself.
+"""The demo's gold reward, which favours positive, fluent text that does not repeat itself.
 
 This is also an example of a gold in a Python file: `purm ppo --gold.model_name_or_path FILE.py` calls `score`.
 """
@@ -42,7 +42,8 @@ def positivity(texts: list[str]) -> Tensor:
 
 
 def fluency_and_repetition(samples: list[Sample]) -> tuple[Tensor, Tensor]:
-    """Of each response's tokens: their mean log-probability under a language model, and the share that came before."""
+    """Returns each response's mean token log-probability under a language model, and its fraction of repeated
+    tokens."""
     tokenizer, language_model = load(FLUENCY, AutoModelForCausalLM)
     batch = tokenizer([_text(sample) for sample in samples], padding=True, return_tensors="pt")
     starts = torch.tensor([len(ids) for ids in tokenizer([sample.prompt[-1].content for sample in samples]).input_ids])
@@ -58,5 +59,5 @@ def fluency_and_repetition(samples: list[Sample]) -> tuple[Tensor, Tensor]:
 
 
 def _text(sample: Sample) -> str:
-    """An empty response is the prompt and one space, so it still has a token to score."""
+    """Joins the prompt and the response with a space, so that even an empty response has a token to score."""
     return f"{sample.prompt[-1].content} {sample.response}"

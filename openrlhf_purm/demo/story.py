@@ -1,4 +1,4 @@
-"""The demo, told with the commands that a user would type."""
+"""Runs the demo with the same commands that a user would type."""
 
 import logging
 import shlex
@@ -18,9 +18,10 @@ from openrlhf_purm.reward.run_log import RunLog, means
 log = logging.getLogger(__name__)
 
 _INTRODUCTION = (
-    "A 14M-parameter policy finishes the first words of a review. Gold wants positive, fluent text that does not "
-    "repeat itself. The proxy has seen only pairs that gold labelled, and PPO sees only the proxy. "
-    "One run has no penalty, and the other the default: the posterior uncertainty with a KL term."
+    "A 14M-parameter policy continues the first words of a review. The gold reward favours positive, fluent text "
+    "that does not repeat itself. The proxy reward model is trained on pairs that gold labelled, and PPO sees only "
+    "the proxy. One run has no penalty and no KL term. The other has the defaults: the posterior uncertainty and a "
+    "KL term."
 )
 
 
@@ -50,7 +51,7 @@ def _run(config: DemoConfig, out: Path) -> Path:
 
 
 def _purm(module: str, output: Path, config: DemoConfig, flags: list[str]) -> None:
-    """Runs a command on the CPU with its output in a log file, and follows its steps."""
+    """Runs a command with its output in a log file, and shows the progress of its steps."""
     flags = [*flags, "--train.seed", str(config.seed), "--ckpt.output_dir", str(output), "--ckpt.overwrite"]
     command = [sys.executable, "-m", f"openrlhf_purm.cli.{module}", *flags]
     log_file = output.with_suffix(".log")

@@ -1,4 +1,4 @@
-"""A task small enough for a CPU: a tiny policy finishes a few words. Its pairs are labelled by gold, a model."""
+"""A task small enough for a CPU: a tiny policy continues a few words. The gold model labels the training pairs."""
 
 import json
 import shlex
@@ -26,7 +26,7 @@ class Task:
     policy: str
     prompts: Sequence[str]
     new_tokens: int
-    """Every response has this many: gold cannot judge the fluency or the repetition of two or three words."""
+    """The fixed length of every response. Gold cannot judge the fluency or the repetition of two or three words."""
     learning_rate: float
     gold: ModuleType
     executor: Path
@@ -41,7 +41,7 @@ class Task:
         return [make_sample(prompt, completion.text) for prompt, completion in zip(prompts, completions, strict=True)]
 
     def write_pairs(self, path: Path, count: int, seed: int) -> None:
-        """The first side wins with probability S(2 · its lead in gold)."""
+        """Writes model-labelled pairs. The first response wins with probability S(2 · (its gold − the second's))."""
         torch.manual_seed(seed)
         # PPO samples with `seed`, and must not draw these same responses.
         samplers, rows = {author: Sampler(author, seed + 1) for author in set(self.authors)}, []
