@@ -18,7 +18,10 @@ _STATE = "openrlhf_purm"
 
 
 def reward_function(path: Any, gold: Any = None, **penalty: Any) -> Callable[..., list[float]]:
-    """Takes what `PenalizedReward` takes. Each batch of completions that is trained on is one step."""
+    """Returns a reward function for TRL. The arguments are those of `PenalizedReward`.
+
+    Each batch of completions that is trained on counts as one step for a stateful penalty.
+    """
     reward = PenalizedReward(path, gold, **penalty)
     pipeline = reward.pipeline
     key = f"{_STATE}_{pipeline.fingerprint[:8]}"

@@ -1,4 +1,4 @@
-"""A reward function for verl, which asks `purm serve`, so that all of verl's workers share one model and one state.
+"""A reward function for verl, which calls `purm serve`, so that all of verl's workers share one model and one state.
 
     reward.custom_reward_function.path=path/to/verl.py reward.custom_reward_function.name=compute_score
 
@@ -14,7 +14,7 @@ from openrlhf_purm.serving.reward_func import RewardServiceError, post
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, prompt_key: str = "prompt", **_: Any
 ) -> dict[str, float]:
-    """verl trains on `score`, and logs the rest."""
+    """Returns one response's reward and metrics. verl trains on `score`, and logs the other values."""
     prompt = (extra_info or {}).get(prompt_key)
     if prompt is None:
         raise KeyError(
@@ -25,6 +25,6 @@ def compute_score(
     conversation = [*messages, {"role": "assistant", "content": solution_str}]
     try:
         reply = post({"messages": [conversation], "labels": [ground_truth]})
-    except RewardServiceError as error:  # Unlike OpenRLHF, verl passes an ordinary exception on.
+    except RewardServiceError as error:  # Unlike OpenRLHF, verl propagates an ordinary exception.
         raise ConnectionError(str(error)) from None
     return {"score": reply["rewards"][0], **{name: values[0] for name, values in reply["extra_logs"].items()}}
