@@ -1,4 +1,4 @@
-"""An agent in OpenRLHF's own form. After its first turn it is told the prompt's label, as a tool's result.
+"""An agent that uses OpenRLHF's interface. After its first turn, it gets the prompt's label as a tool result.
 
 purm ppo … --train.agent_func_path examples/agent.py --data.label_key answer --data.apply_chat_template
 """
@@ -16,7 +16,8 @@ class Lookup(AgentInstanceBase):
         self.turns = 0
 
     async def step(self, state: dict[str, Any], **_: Any) -> dict[str, Any]:
-        """The feedback goes on in the policy's chat template, which here is ChatML."""
+        """Returns the reward and the feedback. The feedback must be in the policy's chat format, which here is
+        ChatML."""
         self.turns += 1
         done = self.turns == 2
         result = f"<|im_end|>\n<|im_start|>tool\n{state['label']}<|im_end|>\n<|im_start|>assistant\n"
@@ -25,7 +26,7 @@ class Lookup(AgentInstanceBase):
 
 
 class ShortTurns:
-    """OpenRLHF lets one turn use up the whole of --data.max_len. This engine ends each turn sooner."""
+    """Wraps the engine to limit each turn's length. OpenRLHF lets one turn use all of --data.max_len."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine

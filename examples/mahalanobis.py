@@ -1,4 +1,4 @@
-"""An uncertainty from outside the package: how far a sample's features lie from those of the training data.
+"""A plugin that adds an uncertainty: how far a sample's features lie from those of the training data.
 
 purm ppo … --plugin examples/mahalanobis.py --penalty.uncertainty mahalanobis --penalty.slack 0.5
 """

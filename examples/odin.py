@@ -1,4 +1,4 @@
-"""A method from outside the package: ODIN (Chen et al. 2024), which keeps length out of the reward.
+"""A plugin that adds a method: ODIN (Chen et al. 2024), which keeps length out of the reward.
 
 purm train --plugin examples/odin.py --rm.method odin …
 purm score RM rows.jsonl --plugin examples/odin.py
@@ -13,9 +13,9 @@ from openrlhf_purm.methods import Labels, Linear, Method, Prediction, preference
 
 @register("odin")
 class ODIN(Method):
-    """BT trains the sum of a quality head and a length head. Only quality is served.
+    """Trains the sum of a quality head and a length head with the Bradley–Terry loss. The reward is the quality head.
 
-    The length head is pushed to correlate with length, the quality head not to, and the two to be orthogonal.
+    Extra loss terms make the length head correlate with length, the quality head not, and their weights orthogonal.
     """
 
     def __init__(self, width: int, *, length_weight: float = 1.0, orthogonal_weight: float = 1.0) -> None:

@@ -1,4 +1,4 @@
-"""The whole job on one preference file: a proxy on one half, a gold on the other, then PPO on the file's prompts.
+"""Trains a proxy reward model on half of a preference file and a gold model on the rest, then runs PPO.
 
     python examples/preferences_to_ppo.py pairs.jsonl runs/first [--preset purm-paper]
 
@@ -22,11 +22,11 @@ MAX_PROMPT_CHARACTERS = 300
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("pairs", help="a preference file")
 parser.add_argument("out", type=Path, help="a new folder for the two reward models and the run")
-parser.add_argument("--preset", choices=["purm-paper", "bnrm-paper"], help="a paper's proxy and penalty")
+parser.add_argument("--preset", choices=["purm-paper", "bnrm-paper"], help="use this paper's reward model and penalty")
 parser.add_argument("--steps", type=int, default=10, help="PPO steps")
 parser.add_argument("--policy", default=SMOL, help="a chat model")
-parser.add_argument("--backbone", default=SMOL, help="what the reward models are built on")
-parser.add_argument("--cache", type=Path, help="keeps the backbone's features for later runs")
+parser.add_argument("--backbone", default=SMOL, help="the pretrained model that the reward models are built on")
+parser.add_argument("--cache", type=Path, help="a folder that caches the backbone's features for later runs")
 args = parser.parse_args()
 preset = {"preset": args.preset} if args.preset else {}
 
@@ -57,7 +57,7 @@ with (args.out / "prompts.jsonl").open("w") as file:
     for index in range(args.steps * PROMPTS_PER_STEP):
         print(json.dumps({"input": [turn._asdict() for turn in short[index % len(short)]]}), file=file)
 
-# 3. PPO, with a critic and a KL term. It prints the last step's figures.
+# 3. PPO, with a critic and a KL term. It prints the last step's metrics.
 samples = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT
 purm(
     "ppo",

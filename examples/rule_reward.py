@@ -1,4 +1,4 @@
-"""A rule reward from outside the package, in OpenRLHF's own form: 1 for a response that holds its prompt's label.
+"""A rule-based reward in OpenRLHF's format: 1 for a response that contains its prompt's label.
 
 purm ppo … --reward.remote_url examples/rule_reward.py --data.label_key answer
 purm serve … --rule examples/rule_reward.py
@@ -6,7 +6,7 @@ purm serve … --rule examples/rule_reward.py
 
 
 def reward_func(queries: list[str], prompts: list[str], labels: list[object]) -> dict[str, object]:
-    """It is called for one sample at a time. A query is the prompt and then the response."""
+    """Scores one sample per call. A query is the prompt followed by the response."""
     (query,), (prompt,), (label,) = queries, prompts, labels
     response = query.removeprefix(prompt)
     right = label not in (None, "") and str(label) in response

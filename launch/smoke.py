@@ -42,14 +42,15 @@ def train_reward_model() -> None:
 def run_ppo(episodes: int) -> list[dict]:
     prompts = write("prompts.jsonl", [{"prompt": f"What is {n} + 1?"} for n in range(STEPS * PROMPTS_PER_STEP)])
     paths = {"POLICY": MODEL, "REWARD": OUT / "rm", "GOLD": OUT / "rm", "PROMPTS": prompts, "OUT": OUT / "ppo"}
-    # The rate is high enough to move the policy visibly, and the correction makes the engines report their log π.
+    # The learning rate is high enough to change the policy measurably. The importance sampling correction makes the
+    # engines report their log-probabilities, which the weight sync check needs.
     flags = f"""--train.num_episodes {episodes} --ckpt.save_steps {STEPS} --penalty.uncertainty posterior
         --rollout.batch_size {PROMPTS_PER_STEP} --rollout.n_samples_per_prompt {SAMPLES} --rollout.max_new_tokens 16
         --train.batch_size {PROMPTS_PER_STEP * SAMPLES} --data.max_len 128 --logger.wandb.run_name smoke
         --actor.adam.lr 2e-4 --actor.lr_scheduler constant --algo.advantage.is_correction_level token"""
     command = [Path(__file__).parent / "ray/ppo.sh", *flags.split(), *sys.argv[1:]]
     if subprocess.run(command, env=os.environ | {name: str(path) for name, path in paths.items()}).returncode:
-        sys.exit("FAILED PPO did not run: its error is above. For NCCL's own account, set NCCL_DEBUG=INFO")
+        sys.exit("FAILED PPO did not run: its error is above. For NCCL's debug log, set NCCL_DEBUG=INFO")
     return list(RunLog(OUT / "ppo").samples)
 
 

@@ -7,7 +7,7 @@ DATA=${DATA:?set DATA to a preference file or a hub data set}
 METHOD=${METHOD:-purm}
 OUT=${OUT:-runs/rm}
 HOSTFILE=${HOSTFILE:-}         # For several nodes: a line "NAME slots=GPUS" for each. DeepSpeed reaches them by ssh,
-NODE_RANK=${NODE_RANK:-}       # unless you start this on every node yourself, with its line's number from 0.
+NODE_RANK=${NODE_RANK:-}       # unless you run this script on every node, with NODE_RANK set to its line number from 0.
 LAUNCH_FLAGS=${LAUNCH_FLAGS:-} # For deepspeed itself, such as: --num_gpus 4 --master_port 29501
 
 read -ra launch_flags <<<"$LAUNCH_FLAGS"

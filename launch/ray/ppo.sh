@@ -12,7 +12,8 @@ OUT=${OUT:-runs/ppo}
 NODES=${NODES:-1}
 GPUS=${GPUS:-8} # On each node.
 GPU_FLAGS=${GPU_FLAGS---ds.zero_stage 3 --ds.packing_samples --ds.enable_sleep --vllm.enable_sleep --vllm.enforce_eager}
-SUBMIT=${SUBMIT-$(dirname "$0")/submit.sh} # Empty to run here, on the cluster at RAY_ADDRESS.
+# Set it empty to skip `ray job submit` and run directly, on the cluster at RAY_ADDRESS.
+SUBMIT=${SUBMIT-$(dirname "$0")/submit.sh}
 
 read -ra gpu_flags <<<"$GPU_FLAGS"
 workers=$(((NODES * GPUS + 1) / 2)) # Half of the GPUs hold the reward model, and half gold.

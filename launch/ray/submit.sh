@@ -8,14 +8,14 @@ export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token}
 
 job=$(mktemp -d)
 trap 'rm -rf "$job"' EXIT
-# Ray would pass the arguments through a shell once more, so they travel in a script.
+# Ray would pass the arguments through a shell again, so write them into a script to keep their quoting.
 printf 'cd %q && exec%s\n' "$PWD" "$(printf ' %q' "$@")" >"$job/job.sh"
 environment=$(
   python - <<'PYTHON'
 import json, os
 from importlib.util import find_spec
 
-packages = ["openrlhf_purm", "tyro", "typeguard", "docstring_parser"]  # Ours, and what OpenRLHF's nodes lack.
+packages = ["openrlhf_purm", "tyro", "typeguard", "docstring_parser"]  # This package, and what the nodes lack.
 names = ["HF_HOME", "HF_HUB_OFFLINE", "PURM_PLUGINS", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME"]
 print(json.dumps({
     "py_modules": [os.path.dirname(find_spec(package).origin) for package in packages],

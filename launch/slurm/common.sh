@@ -1,8 +1,8 @@
-# What the sbatch templates share. They source it.
+# Settings and functions that the sbatch templates source.
 # shellcheck shell=bash
 
 IMAGE=${IMAGE:-}     # An Apptainer image that has this package. Empty to use the environment that you submit from.
-BINDS=${BINDS:-$PWD} # The folders that it sees besides your home, separated by commas.
+BINDS=${BINDS:-$PWD} # The folders to mount in the container besides your home, separated by commas.
 OFFLINE=${OFFLINE:-} # 1 if the nodes have no internet. First run `hf download MODEL`, with HF_HOME on a shared disk.
 
 [[ -z $OFFLINE ]] || export HF_HUB_OFFLINE=1
@@ -11,13 +11,13 @@ container=()
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head_ip=$(getent ahostsv4 "${nodes[0]}" | awk '$1 !~ /^127\./ { print $1; exit }')
 head_ip=${head_ip:-$(hostname -I | cut -d' ' -f1)} # This script runs on the first node.
-port=$((20000 + SLURM_JOB_ID % 1000 * 10))         # Ten for each job, below those that Linux hands out.
+port=$((20000 + SLURM_JOB_ID % 1000 * 10))         # Ten ports per job, below Linux's ephemeral range.
 export NODES=${#nodes[@]} GPUS=${GPUS:-$SLURM_GPUS_ON_NODE}
 step=(srun --overlap --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1)
 on_head=("${step[@]}" --nodes=1 --ntasks=1 --nodelist="${nodes[0]}" "${container[@]}")
 
 closing=
-trap 'closing=$SECONDS' USR1 # The templates ask for it 900 seconds before the time limit.
+trap 'closing=$SECONDS' USR1 # The templates ask Slurm to send USR1 900 seconds before the time limit.
 trap 'stop_steps' EXIT
 
 # Ends what this job started. `ray stop` would also end other jobs' clusters.
@@ -40,13 +40,13 @@ start_ray() {
   export RAY_ADDRESS=$head_ip:$port SUBMIT=
 }
 
-# Runs a training. Near the time limit it asks for a checkpoint, and puts the job back in the queue to resume from it.
+# Runs a training command. Near the time limit, it asks for a checkpoint and requeues the job to resume from it.
 until_time_limit() {
   "$@" &
   local training=$! status=0
   while kill -0 $training 2>/dev/null; do
     [[ -z $closing || ! -d $OUT ]] || touch "$OUT/pause"
-    [[ -z $closing ]] || ((SECONDS < closing + 780)) || kill $training # Slurm would not requeue a job that times out.
+    [[ -z $closing ]] || ((SECONDS < closing + 780)) || kill $training # Stop early: Slurm won't requeue on a timeout.
     sleep 1
   done
   wait $training || status=$?

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 export MODEL=${MODEL:-meta-llama/Llama-3.1-8B-Instruct} POLICY=${POLICY:-Qwen/Qwen2.5-3B}
-# Download the second from tatsu-lab/alpaca_farm.
+# Download alpaca_human_preference.json from tatsu-lab/alpaca_farm.
 export DATA=${DATA:-lmsys/chatbot_arena_conversations,alpaca_human_preference.json,nvidia/HelpSteer2,PKU-Alignment/PKU-SafeRLHF}
 export PROMPTS=${PROMPTS:?set PROMPTS to a file of prompts. The paper takes those of HH-RLHF}
 RUNS=${RUNS:-runs/purm-paper}

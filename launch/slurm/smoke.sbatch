@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks a new cluster with a small model, before a real run is trusted to it. See ../smoke.py.
+# Checks a new cluster with a small model, before you start a real run on it. See ../smoke.py.
 #   sbatch launch/slurm/smoke.sbatch
 #SBATCH --job-name=purm-smoke
 #SBATCH --nodes=2
