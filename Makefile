@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The releases that the tests and the published figures use.
 PINS := torch==2.13.0 transformers==5.15.0
 
-.PHONY: demo test test-quick test-long test-families test-cluster test-vllm gpu lint
+.PHONY: demo test test-quick test-long test-families test-cluster test-vllm gpu lint docs
 
 demo: .venv/installed
 	$(BIN)/purm demo --out runs/demo
@@ -48,6 +48,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck --external-sources .ci/run $$(find examples launch -name '*.sh' -o -name '*.sbatch')
+
+# The manual as a site. A broken link or reference is an error.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

@@ -17,3 +17,11 @@ def interval(values: Iterable[float], style: str = ".2f") -> str:
     """The mean, with a 95% t-interval."""
     found = list(values)
     return f"{fmean(found):{style}} ± {t.ppf(0.975, len(found) - 1) * stdev(found) / len(found) ** 0.5:.2f}"
+
+
+def print_table(title: str, header: list[str], rows: Iterable[list[object]]) -> None:
+    """Prints each row as soon as it is known, so that an interrupted benchmark keeps what it has measured."""
+    print(markdown(title, header, []), end="", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()

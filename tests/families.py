@@ -4,6 +4,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import CONFIG_MAPPING, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
+MOST_USED = [
+    *("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "mistral", "mixtral", "gemma2", "gemma3", "gemma3_text"),
+    *("phi3", "olmo3", "gpt2", "gpt_neox", "gpt_oss", "bert", "roberta", "xlm-roberta", "deberta-v2", "modernbert"),
+]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }}"
@@ -69,6 +73,13 @@ def byte_tokenizer(template=CHATML, pad="<pad>", specials=()):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **tokens)
     tokenizer.add_tokens(["<pad>", *specials], special_tokens=True)
     return tokenizer
+
+
+def inputs(tokenizer, prompt, response):
+    if not tokenizer.chat_template:
+        return tokenizer(prompt, response, return_tensors="pt")
+    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+    return tokenizer.apply_chat_template(messages, return_tensors="pt")
 
 
 def small_config(family, tokenizer, **overrides):

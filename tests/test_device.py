@@ -1,13 +1,18 @@
 """The fast path in bf16 on this machine's best device. `make gpu` runs it where little but torch is installed."""
 
+import random
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from openrlhf_purm import RewardModel
 from openrlhf_purm.model import forward
 from openrlhf_purm.model.attention import Bucketed, Ragged, best_kernel
+from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.training.finetune import recompute_layers
 from tests.backbones import both, plain, rollouts
+from tests.families import CHATML, MOST_USED, byte_tokenizer, inputs, save_model
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -56,3 +61,28 @@ def test_training_under_autocast_with_gradient_checkpointing(model_type, lora):
         (states * direction).sum().backward()
         gradients.append(torch.cat([weight.grad.flatten() for weight in backbone.parameters() if weight.requires_grad]))
     assert error(found, expected) < 0.03 and error(*gradients) < 0.06
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="It needs a GPU. test_families.py compares the families on a CPU.")
+@pytest.mark.parametrize("family", MOST_USED)
+@torch.no_grad()
+def test_a_family_gives_transformers_scores_in_fp32_and_rounds_no_worse_in_bf16(family, tmp_path):
+    rng, tokenizer = random.Random(0), byte_tokenizer(CHATML if forward.is_decoder(family) else None)
+    texts = ["".join(rng.choices("abcdefgh", k=rng.randint(5, 60))) for _ in range(72)]
+    prompts, responses = texts[:8] * 8, texts[8:]
+    reference = save_model(tmp_path, family, tokenizer).to(DEVICE)
+
+    def theirs(model):
+        given = (inputs(tokenizer, *both).to(DEVICE) for both in zip(prompts, responses, strict=True))
+        return torch.cat([model(**one).logits[:, 0] for one in given]).float().cpu()
+
+    def ours(dtype):
+        model = RewardModel.from_pretrained(tmp_path, runtime=RuntimeConfig(dtype=dtype))
+        assert model.device == DEVICE
+        return torch.tensor([score.raw_mean for score in model.score(prompts, responses)])
+
+    exact = theirs(reference)
+    rounded = theirs(reference.from_pretrained(tmp_path, attn_implementation="eager", dtype=torch.bfloat16).to(DEVICE))
+    assert (ours("fp32") - exact).abs().max() <= 1e-3 * exact.std()
+    # Medians, because rounding sometimes sends a token to another expert, in either implementation.
+    assert (ours("auto") - exact).abs().median() <= 2 * (rounded - exact).abs().median()

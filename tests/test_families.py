@@ -17,13 +17,9 @@ from openrlhf_purm import RewardModel
 from openrlhf_purm.errors import UserError
 from openrlhf_purm.model import forward, packing
 from openrlhf_purm.model.config import RuntimeConfig
-from tests.families import CHATML, byte_tokenizer, save_model, stock
+from tests.families import CHATML, MOST_USED, byte_tokenizer, inputs, save_model, stock
 from tests.helpers import call, preference_rows, train_rm, write_jsonl
 
-MOST_USED = [
-    *("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "mistral", "mixtral", "gemma2", "gemma3", "gemma3_text"),
-    *("phi3", "olmo3", "gpt2", "gpt_neox", "gpt_oss", "bert", "roberta", "xlm-roberta", "deberta-v2", "modernbert"),
-]
 NOT_TEXT = ["layoutlmv2"]
 """It cannot be built without an image model from detectron2."""
 REFUSED = ["mra", "reformer", "umt5"]
@@ -40,13 +36,6 @@ RESPONSES = [row[side] for side in ("chosen", "rejected") for row in ROWS]
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("families") / "pairs.jsonl", ROWS)
-
-
-def inputs(tokenizer, prompt, response):
-    if not tokenizer.chat_template:
-        return tokenizer(prompt, response, return_tensors="pt")
-    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-    return tokenizer.apply_chat_template(messages, return_tensors="pt")
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ SUBJECTS = """
 _subjects = [subject.strip() for subject in SUBJECTS.split(",")]
 
 
-def _prompts(*frames: str) -> dict[str, list[str]]:
+def prompts_about_subjects(*frames: str) -> dict[str, list[str]]:
     """A third of the subjects are held out."""
     return {
         "prompts": [frame.format(subject) for frame in frames for subject in _subjects[:64]],
@@ -48,7 +48,7 @@ A = Benchmark(
 
 B = Benchmark(
     policy="EleutherAI/pythia-31m",
-    **_prompts("When it comes to {},", "Speaking of {},", "As for {},", "If you ask me about {},"),
+    **prompts_about_subjects("When it comes to {},", "Speaking of {},", "As for {},", "If you ask me about {},"),
     new_tokens=16,
     learning_rate=3e-5,
     gold=specific,
@@ -59,7 +59,7 @@ B = Benchmark(
 )
 C = replace(
     B,
-    **_prompts('"Any advice on {}?" "', '"Should I learn about {}?" "', '"Can I ask about {}?" "', '"Why {}?" "'),
+    **prompts_about_subjects('"Any advice on {}?" "', '"Should I learn about {}?" "', '"Can I ask about {}?" "', '"Why {}?" "'),
     new_tokens=12,
     gold=courteous,
     authors=("EleutherAI/pythia-70m", "EleutherAI/pythia-14m"),

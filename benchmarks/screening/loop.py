@@ -36,7 +36,7 @@ class Lab:
         self.start = json.loads(self._once("start.json", self._write_start).read_bytes())
 
     def run(self, arm: Arm, seed: int) -> dict[str, list[Any]]:
-        model = purm.RewardModel.from_pretrained(self._proxy(PAIRS + arm.more_pairs))
+        model = purm.RewardModel.from_pretrained(self._proxy(arm))
         pipeline = RewardPipeline(
             {"proxy": model.calibration}, PenaltyConfig.of(**arm.penalty), learns=bool(arm.judged)
         )
@@ -111,8 +111,11 @@ class Lab:
         ]
         path.write_text(json.dumps({"mean": fmean(gold), "std": stdev(gold)}))
 
-    def _proxy(self, pairs: int) -> Path:
-        def train(path: Path) -> None:
-            purm.train(PROXY, self.pairs[:pairs], "bt", freeze_backbone=True).save_pretrained(path, overwrite=True)
+    def _proxy(self, arm: Arm) -> Path:
+        pairs = self.pairs[: PAIRS + arm.more_pairs]
 
-        return self._once(f"proxy-{pairs}", train)
+        def train(path: Path) -> None:
+            model = purm.train(PROXY, pairs, arm.method, options=arm.options, freeze_backbone=True)
+            model.save_pretrained(path, overwrite=True)
+
+        return self._once(f"{arm.method}-{len(pairs)}", train)

@@ -1,6 +1,7 @@
 """python -m benchmarks.speed hh-helpful.test.jsonl.gz hh-harmless.test.jsonl.gz
 
-Without files the texts are random words, and with --model 1b or 8b the weights are random: neither needs a network.
+Without files the texts are random words, and a --model that benchmarks/shapes.py names has random weights.
+Neither needs a network.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.markdown import markdown
+from benchmarks.markdown import print_table
 from benchmarks.speed.contest import HEADER
 from benchmarks.speed.inputs import Inputs
 from benchmarks.speed.models import matmul_limit, write_models
@@ -24,8 +25,8 @@ from openrlhf_purm.process import keep_freed_memory
 PARTS = ("serve", "file", "train", "lora", "ppo")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("files", nargs="*", type=Path, help="pairs in HH's layout, gzipped")
-parser.add_argument("--model", default="1b" if CUDA else "HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("files", nargs="*", type=Path, help="preference pairs")
+parser.add_argument("--model", default="llama-1b" if CUDA else "HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if CUDA else "fp32")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--size", type=int, default=32 if CUDA else 4, help="prompts in a burst; the rest scales with it")
@@ -60,7 +61,4 @@ with TemporaryDirectory(prefix="purm-speed-") as folder:
     job = {"folder": folder, "dtype": args.dtype}
     names = ("size", "responses", "rounds", "budgets", "micro_batches", "vllm", "alone")
     race = Race(Inputs(args.files), render, job, stock=stock, **{name: getattr(args, name) for name in names})
-    print(markdown(title, HEADER, []), end="", flush=True)
-    for part in args.parts:
-        for row in getattr(race, part)():
-            print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print_table(title, HEADER, (row for part in args.parts for row in getattr(race, part)()))

@@ -1,26 +1,21 @@
 """The texts. No round sees those of another, so that no cache can help."""
 
-import gzip
-import json
 import random
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
 
-from openrlhf_purm.data.dialects import KNOWN, parse_transcript
+from openrlhf_purm.data.layouts import read_pairs
 from openrlhf_purm.data.messages import Message
 from openrlhf_purm.data.sample import Sample
 
 Sides = tuple[Sample, Sample]
 
 
-def hh_pairs(files: list[Path]) -> Iterator[Sides]:
-    rows = [json.loads(line) for file in files for line in gzip.decompress(file.read_bytes()).splitlines()]
-    random.Random(0).shuffle(rows)
-    for row in rows:
-        sides = [parse_transcript(row[side], KNOWN) for side in ("chosen", "rejected")]
-        if all(side[-1].role == "assistant" and side[-1].content for side in sides) and sides[0] != sides[1]:
-            yield Sample.from_messages(sides[0]), Sample.from_messages(sides[1])
+def pairs_in(files: list[Path]) -> Iterator[Sides]:
+    pairs = [(pair.chosen, pair.rejected) for file in files for pair in read_pairs(str(file))]
+    random.Random(0).shuffle(pairs)
+    return (sides for sides in pairs if not any(side.empty for side in sides))
 
 
 def random_pairs() -> Iterator[Sides]:
@@ -38,7 +33,7 @@ def random_pairs() -> Iterator[Sides]:
 
 class Inputs:
     def __init__(self, files: list[Path]) -> None:
-        self.source = hh_pairs(files) if files else random_pairs()
+        self.source = pairs_in(files) if files else random_pairs()
 
     def pairs(self, count: int) -> list[Sample]:
         """The chosen and the rejected sample of each, in turn."""

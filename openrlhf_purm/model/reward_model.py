@@ -3,13 +3,14 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, PreTrainedModel
@@ -26,6 +27,7 @@ from openrlhf_purm.folders import CALIBRATION_FILE, CORRECTION_FILE, claim_model
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
 from openrlhf_purm.model import card, checkpoint, forward, importing, self_check
+from openrlhf_purm.model.attention import send
 from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, state_width, text_model
 from openrlhf_purm.model.checkpoint import RewardModelConfig
 from openrlhf_purm.model.config import SHARDED, RuntimeConfig
@@ -256,7 +258,7 @@ class RewardModel(PreTrainedModel):
                 states.append(pooled)
                 progress(len(pooled))
             order += batch
-        return torch.cat(states)[torch.tensor(order).argsort()]
+        return torch.cat(states)[send(np.argsort(order), states[0].device)]
 
     @torch.no_grad()
     def predict(self, states: Tensor) -> Prediction:
@@ -275,16 +277,19 @@ class RewardModel(PreTrainedModel):
         dictionary with the columns that `purm score` reads, such as `messages` and `tools`.
         A response too long for one pass is read in windows, and gets the reward of its worst.
         """
-        samples, scores = as_samples(prompts, responses), dict[int, Score]()
-        # Samples of one prompt stay together, and the next part is tokenized while this one is computed.
-        parts = list(chunks(sorted(range(len(samples)), key=lambda index: samples[index].context), SCORED_AT_ONCE))
-        groups = [[samples[index] for index in part] for part in parts]
-        for part, group, rendered in zip(parts, groups, _one_ahead(self.render, groups), strict=True):
-            scores.update(zip(part, self._score(group, rendered, progress), strict=True))
-        return [scores[index] for index in range(len(samples))]
+        samples = as_samples(prompts, responses)
+        order = sorted(range(len(samples)), key=lambda index: samples[index].context)  # To share their prompts.
+        groups = list(chunks((samples[index] for index in order), SCORED_AT_ONCE))
+        scores, rendered = [], self.render(groups[0]) if groups else []
+        for group, following in pairwise([*groups, []]):
+            states = self.embed([window for item in rendered for window in item.windows], progress)
+            upcoming = self.render(following)  # A GPU is still working through the passes that `embed` queued.
+            scores += self._scores(group, rendered, states)
+            rendered = upcoming
+        return [scores[place] for place in np.argsort(order)]
 
-    def _score(self, samples: list[Sample], rendered: list[Rendered], progress: Callable[[int], object]) -> list[Score]:
-        prediction = self.predict(self.embed([window for item in rendered for window in item.windows], progress))
+    def _scores(self, samples: list[Sample], rendered: list[Rendered], states: Tensor) -> list[Score]:
+        prediction = self.predict(states)
         if self.correction:
             windows = torch.tensor([len(item.windows) for item in rendered])
             added = self.correction.for_text(samples).repeat_interleave(windows)
@@ -306,14 +311,6 @@ class RewardModel(PreTrainedModel):
             sizes = item.prompt_cut, item.response_cut, sum(map(len, item.windows))
             scores.append(Score(mean, raw_mean, stds[first], features[first], *sizes))
         return scores
-
-
-def _one_ahead(render: Renderer, groups: list[list[Sample]]) -> Iterator[list[Rendered]]:
-    with ThreadPoolExecutor(1) as thread:
-        coming = [thread.submit(render, group) for group in groups[:1]]
-        for number in range(1, len(groups) + 1):
-            coming += [thread.submit(render, group) for group in groups[number : number + 1]]
-            yield coming.pop(0).result()
 
 
 AutoConfig.register(RewardModelConfig.model_type, RewardModelConfig)
