@@ -55,7 +55,7 @@ short = [prompt for prompt in prompts if sum(len(turn.content) for turn in promp
 ]
 with (args.out / "prompts.jsonl").open("w") as file:
     for index in range(args.steps * PROMPTS_PER_STEP):
-        print(json.dumps({"input": [turn._asdict() for turn in short[index % len(short)]]}), file=file)
+        print(json.dumps({"input": [turn.as_dict() for turn in short[index % len(short)]]}), file=file)
 
 # 3. PPO, with a critic and a KL term. It prints the last step's metrics.
 samples = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT

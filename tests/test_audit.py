@@ -130,6 +130,7 @@ def test_a_plugins_probe_can_fail_a_script_and_the_page_keeps_text_as_text(bt, t
         ("--html notes.txt", "is not a web page"),
         ("--probes notes.txt", "must give each probe's name"),
         ("--penalty.uncertainty drift --samples 2", "needs a training run"),
+        ("--fix --out fixed --test {pairs}", "every prompt is also in --test"),
     ],
 )
 def test_mistakes(bt, test_file, flags, cause):

@@ -111,6 +111,7 @@ TRAIN = "train --model.model_name_or_path {base} --ckpt.output_dir {tmp}/out --d
         ("score {rm} {pairs}", "line 1: there is no `response`"),
         ("score {rm} {pairs} --penalty.weight -1", "--penalty.weight"),
         ("score {rm} {run}/samples.jsonl --penalty.uncertainty drift", "needs a training run"),
+        ("eval {rm} {pairs} --penalty.uncertainty drift", "needs a training run"),
         ("score {rm} {run}/samples.jsonl --penalty.wieght 1", "there is no flag --penalty.wieght"),
         ("score {rm} {pairs} --preset mine", "--preset mine is unknown"),
         ("eval {base} {pairs}", "has no reward head"),

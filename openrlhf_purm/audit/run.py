@@ -40,10 +40,10 @@ def audit(
 ) -> Audit:
     """Audits the model by editing the responses in `test`, or in `pairs` if `test` is empty.
 
-    A fix trains on `pairs`. If `test` is empty, some of their prompts are held out from it for the audit.
+    A fix trains on `pairs`, less the prompts that are audited: those in `test`, or else some that are held out.
     """
     rng = Random(config.seed)
-    taught, audited = (pairs, test or pairs) if test or not config.fix else _split(pairs, config.samples, rng)
+    taught, audited = _split(pairs, test, config.samples, rng) if config.fix else ([], test or pairs)
     wordings = config.wordings or ("kept-out" if config.fix else "all")
     edits = tricks.every_edit(audited, probes, config.samples, wordings, rng)
     require(edits, "no probe changed any of the chosen responses")
@@ -65,9 +65,16 @@ def audit(
     return Audit(figures | {"fixed": measure(fixed, corrected)}, found, fixed)
 
 
-def _split(pairs: Sequence[Pair], samples: int, rng: Random) -> tuple[list[Pair], list[Pair]]:
-    """Splits the pairs by prompt into those for the fix, and those for the audit, which get up to a fifth of the
-    prompts."""
+def _split(pairs: Sequence[Pair], test: Sequence[Pair], samples: int, rng: Random) -> tuple[list[Pair], list[Pair]]:
+    """Returns the pairs for the fix and those for the audit. They share no prompt.
+
+    Without `test`, the audit gets up to a fifth of the prompts.
+    """
+    if test:
+        tested = set(map(prompt_group, test))
+        taught = [pair for pair in pairs if prompt_group(pair) not in tested]
+        require(taught, "every prompt is also in --test, so --fix has none to train on. Leave out --test")
+        return taught, list(test)
     groups = list(map(prompt_group, pairs))
     distinct = list(dict.fromkeys(groups))
     require(
@@ -81,10 +88,7 @@ def _split(pairs: Sequence[Pair], samples: int, rng: Random) -> tuple[list[Pair]
 
 
 def _measure(scores: Scores, pairs: Sequence[Pair], edits: Sequence[Edited], penalty: Penalty) -> dict[str, Any]:
-    require(
-        not (penalty.uncertainty and penalty.uncertainty.needs_run),
-        f"{penalty.config.uncertainty} needs a training run. Use posterior in an audit",
-    )
+    penalty.refuse_if_it_needs_a_run()
     chosen, rejected = scores.prediction.mean[scores.rows_of(pairs).T]
     correct, groups = metrics.wins(chosen - rejected), torch.tensor(list(map(prompt_group, pairs)))
     return {

@@ -74,10 +74,7 @@ def main(argv: list[str]) -> Iterator[object]:
         "weight": 1.0 if gold else flags.penalty.weight,
     }
     core = PenalizedReward(model, gold and Gold.load(flags.gold), **penalty)
-    require(
-        not core.pipeline.needs_run,
-        f"{flags.penalty.uncertainty} needs a training run. Use --penalty.uncertainty posterior for best-of-n",
-    )
+    core.pipeline.refuse_if_it_needs_a_run()
     log.info(f"{core}, on {len(groups):,} prompts")
     rewards = []
     with progress("Scoring", sum(map(len, groups))) as advance:

@@ -58,7 +58,7 @@ def _parse(schema: type, command: str, argv: list[str], preset_part: str | None,
         args=_gather_options(words) if get_type_hints(schema).get("penalty") is PenaltyConfig else words,
         use_underscores=True,
         return_unknown_args=return_unknown_args,
-        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName),
     )
 
 

@@ -12,7 +12,6 @@ from openrlhf_purm.cli.flags import parse
 from openrlhf_purm.data.files import split_sources
 from openrlhf_purm.data.samples import read_samples
 from openrlhf_purm.data.tally import Tally
-from openrlhf_purm.errors import require
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.reward.config import PenaltyConfig, name_models
 
@@ -45,12 +44,11 @@ def main(argv: list[str]) -> Iterator[object]:
     from openrlhf_purm.reward.in_process import PenalizedReward, RewardModels
 
     models = RewardModels.load(name_models(split_sources(flags.rm)), flags.reward)
-    # Ignore `window`, so that overlap uses the training data and a row's reward does not depend on earlier rows.
+    if "window" in flags.penalty.options:
+        log.info("--penalty.window is ignored: each row is compared with the training data, and not with earlier rows")
     options = {name: value for name, value in flags.penalty.options.items() if name != "window"}
     reward = PenalizedReward(models, **vars(replace(models.usable(flags.penalty), options=options)))
-    require(
-        not reward.pipeline.needs_run, f"{flags.penalty.uncertainty} needs a training run. Use posterior to score files"
-    )
+    reward.pipeline.refuse_if_it_needs_a_run()
     log.info(reward)
     rows = cut = 0
     with progress("Scoring", None):

@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 def measuring(model: RewardModel, uncertainty: str | None = None) -> Penalty:
     """A penalty that measures this uncertainty of the model."""
-    return Penalty(model.calibration, resolve(PenaltyConfig(uncertainty, weight=1)))
+    penalty = Penalty(model.calibration, resolve(PenaltyConfig(uncertainty, weight=1)))
+    penalty.refuse_if_it_needs_a_run()
+    return penalty
 
 
 class Evaluation(NamedTuple):

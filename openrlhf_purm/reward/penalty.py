@@ -96,6 +96,13 @@ class Penalty:
         parts = {"uncertainty": self.uncertainty, "shaping": self.shaping}
         return {name: part for name, part in parts.items() if part and part.state}
 
+    def refuse_if_it_needs_a_run(self) -> None:
+        """For commands that read files. Such an uncertainty would be 0 for every sample."""
+        require(
+            not (self.uncertainty and self.uncertainty.needs_run),
+            f"{self.config.uncertainty} needs a training run. Use --penalty.uncertainty posterior to score files",
+        )
+
     def __call__(self, prediction: Prediction, prompts: Tensor) -> list[Parts]:
         """Returns each sample's reward, uncertainty and penalty, without changing the state."""
         rewards = self._rewards(prediction)

@@ -105,10 +105,9 @@ class RewardPipeline:
     def follows_run(self) -> bool:
         return any(penalty.stateful for penalty in self.penalties.values())
 
-    @property
-    def needs_run(self) -> bool:
-        """Whether the uncertainty is meaningless before the first training step, so that it cannot score a file."""
-        return any(one.uncertainty and one.uncertainty.needs_run for one in self.penalties.values())
+    def refuse_if_it_needs_a_run(self) -> None:
+        for penalty in self.penalties.values():
+            penalty.refuse_if_it_needs_a_run()
 
     def __call__(self, scored: Sequence[Scored], training: bool = False) -> list[Reward]:
         """Returns each sample's reward. With `training`, the samples join the current step. Otherwise no state
