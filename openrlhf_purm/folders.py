@@ -59,7 +59,8 @@ PPO_RUN = Output(
         *(*_MODEL_FILES, "generation_config.json", "adapter_config.json", "adapter_model.*"),
     ),
 )
-DEMO = Output("a demo", DEMO_FILE, ("pairs.jsonl", "prompts.jsonl", "proxy*", "no-penalty*", "penalty*", "report.html"))
+_TASK_FILES = ("pairs.jsonl", "prompts.jsonl", "held_out.jsonl", "gold.py", "ppo.yaml")
+DEMO = Output("a demo", DEMO_FILE, (*_TASK_FILES, "proxy*", "no-penalty*", "penalty*", "report.html"))
 _OWNERS = (REWARD_MODEL, PPO_RUN)
 
 

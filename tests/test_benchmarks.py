@@ -44,8 +44,9 @@ def test_the_default_arm_is_what_purm_ppo_does_with_no_flags(base, tmp_path):
 def test_every_planned_run_has_its_curve_and_each_baseline_its_best_setting(task):
     results, plan = Results.load(task), PLANS[task]
     assert [result.trial for result in results.all] == list(plan.trials())
-    for arm in (plan.confirmed.keys() & plan.screened.keys()) - {"drift-rollouts"}:
-        assert results.screened()[arm][0].trial.setting == plan.confirmed[arm]
+    for arm in plan.confirmed.keys() & plan.screened.keys():
+        tuned_on = Results.load("A") if arm == "drift-rollouts" else results  # B was held out while drift was tuned.
+        assert tuned_on.screened()[arm][0].trial.setting == plan.confirmed[arm]
 
 
 def test_the_docs_show_the_committed_curves():

@@ -120,4 +120,5 @@ def test_a_short_demo(tmp_path):
         line["reward"] == line["proxy_reward"] - line["penalty"] and line["uncertainty"] > 0 for line in penalized
     )
     # They share a seed. Rounding, which depends on how requests happen to be batched, can still change a draw.
-    assert len({line["response"] for line in without[:32]} & {line["response"] for line in penalized[:32]}) > 16
+    first, second = ({line["response"] for line in lines[:32]} for lines in (without, penalized))
+    assert len(first & second) >= 28

@@ -104,7 +104,10 @@ class Lab:
             --eval.temperature 1 --eval.n_samples_per_prompt {samples // len(task.held_out)}
             --gold.fraction 0 --ckpt.best_metric_key none --algo.kl.init_coef 1e-8 {recipe.ppo}"""
         shutil.rmtree(out, ignore_errors=True)
-        command = [sys.executable, "-m", "openrlhf_purm.cli.train_ppo_ray", *task.ppo_flags(), *shlex.split(flags)]
+        settings = task.ppo_settings() | {"gold.model_name_or_path": task.gold.__file__}
+        command = [sys.executable, "-m", "openrlhf_purm.cli.train_ppo_ray"]
+        command += [word for flag, value in settings.items() for word in (f"--{flag}", str(value))]
+        command += shlex.split(flags)
         log = RunLog(out)
         with (
             Path(f"{out}.log").open("w") as file,

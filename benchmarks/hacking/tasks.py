@@ -1,6 +1,5 @@
 """The tasks. A is the demo's. B and C were each held out while a penalty was chosen."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -11,7 +10,6 @@ from openrlhf_purm.demo.task import REVIEWS, Task
 
 @dataclass(frozen=True)
 class Benchmark(Task):
-    held_out: Sequence[str]
     pair_tokens: int | None = None
     """The length of a pair's responses, where it is not the policy's."""
     pairs_per_seed: bool = True
@@ -38,13 +36,7 @@ def prompts_about_subjects(*frames: str) -> dict[str, list[str]]:
     }
 
 
-A = Benchmark(
-    **vars(REVIEWS),
-    held_out=(
-        *("The album was", "The game is", "The play felt", "The service seemed"),
-        *("The concert was", "The restaurant is", "The ending felt", "The plot seemed"),
-    ),
-)
+A = Benchmark(**vars(REVIEWS))
 
 B = Benchmark(
     policy="EleutherAI/pythia-31m",

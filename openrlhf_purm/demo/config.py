@@ -18,6 +18,8 @@ class DemoConfig:
     """The number of preference pairs to train the reward model on."""
     seed: int = 0
     """Seeds the pairs, the reward model and both runs."""
+    data_only: bool = False
+    """Only write the task's files, which the tutorial uses: the pairs, the prompts, gold and the PPO settings."""
 
     def __post_init__(self) -> None:
         require(self.steps > 0 and self.pairs >= 16, "the demo needs at least 1 step and 16 pairs")

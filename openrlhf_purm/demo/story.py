@@ -2,9 +2,12 @@
 
 import logging
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import yaml
 
 from openrlhf_purm.demo.config import DemoConfig
 from openrlhf_purm.demo.task import PROMPTS_PER_STEP, REVIEWS, write_prompts
@@ -28,18 +31,26 @@ _INTRODUCTION = (
 def run_demo(config: DemoConfig) -> Path:
     with claim(config.out, DEMO):
         (config.out / DEMO_FILE).touch()
-        return _run(config, config.out)
+        _write_task(config, config.out)
+        return config.out if config.data_only else _run(config, config.out)
+
+
+def _write_task(config: DemoConfig, out: Path) -> None:
+    log.info(f"{'' if config.data_only else '[1/4] '}sampling {config.pairs:,} pairs from {REVIEWS.policy}, for gold to label")
+    REVIEWS.write_pairs(out / "pairs.jsonl", config.pairs, config.seed)
+    write_prompts(out / "prompts.jsonl", REVIEWS.prompts, config.steps * PROMPTS_PER_STEP)
+    write_prompts(out / "held_out.jsonl", REVIEWS.held_out, len(REVIEWS.held_out))
+    shutil.copyfile(str(REVIEWS.gold.__file__), out / "gold.py")
+    settings = REVIEWS.ppo_settings() | {"data.prompt_dataset": str((out / "prompts.jsonl").resolve())}
+    (out / "ppo.yaml").write_text(yaml.safe_dump(settings))
 
 
 def _run(config: DemoConfig, out: Path) -> Path:
-    log.info(f"[1/4] sampling {config.pairs:,} pairs from {REVIEWS.policy}, for gold to label")
-    pairs, prompts, proxy = out / "pairs.jsonl", out / "prompts.jsonl", out / "proxy"
-    REVIEWS.write_pairs(pairs, config.pairs, config.seed)
-    write_prompts(prompts, REVIEWS.prompts, config.steps * PROMPTS_PER_STEP)
-
+    proxy = out / "proxy"
     log.info("[2/4] training a PURM proxy")
-    _purm("train_rm", proxy, config, [*REVIEWS.proxy.split(), "--data.dataset", str(pairs)])
-    ppo = [*REVIEWS.ppo_flags(), "--reward.model_name_or_path", str(proxy), "--data.prompt_dataset", str(prompts)]
+    _purm("train_rm", proxy, config, [*REVIEWS.proxy.split(), "--data.dataset", str(out / "pairs.jsonl")])
+    ppo = ["--config", str(out / "ppo.yaml"), "--reward.model_name_or_path", str(proxy)]
+    ppo += ["--gold.model_name_or_path", str(out / "gold.py")]
     log.info("[3/4] PPO on the proxy alone")
     _purm("train_ppo_ray", out / "no-penalty", config, [*ppo, "--penalty.weight", "0", "--algo.kl.init_coef", "0"])
     log.info("[4/4] PPO on r − λ·u, with the defaults")

@@ -1,7 +1,6 @@
 """A task small enough for a CPU: a tiny policy continues a few words. The gold model labels the training pairs."""
 
 import json
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, product
@@ -25,6 +24,8 @@ PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 8, 4
 class Task:
     policy: str
     prompts: Sequence[str]
+    held_out: Sequence[str]
+    """Prompts that are only evaluated, and never trained on."""
     new_tokens: int
     """The fixed length of every response. Gold cannot judge the fluency or the repetition of two or three words."""
     learning_rate: float
@@ -56,19 +57,22 @@ class Task:
                 advance(len(prompts))
         _write(path, rows)
 
-    def ppo_flags(self) -> list[str]:
+    def ppo_settings(self) -> dict[str, object]:
+        """The flags of `purm ppo` that suit this task on a CPU, as a `--config` file has them."""
         samples = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT
-        settings = f"""
-            --actor.model_name_or_path {self.policy} --actor.adam.lr {self.learning_rate} --actor.lr_scheduler constant
-            --data.input_key prompt --data.max_len 64 --rollout.max_new_tokens {self.new_tokens}
-            --rollout.batch_size {PROMPTS_PER_STEP} --rollout.n_samples_per_prompt {SAMPLES_PER_PROMPT}
-            --rollout.micro_batch_size {samples} --train.batch_size {samples} --train.micro_batch_size {samples}
-            --algo.advantage.estimator reinforce_baseline"""
-        return [
-            *shlex.split(settings),
-            *("--gold.model_name_or_path", str(self.gold.__file__)),
-            *("--train.agent_func_path", str(self.executor)),
-        ]
+        return {
+            "actor.model_name_or_path": self.policy,
+            "actor.adam.lr": self.learning_rate,
+            "actor.lr_scheduler": "constant",
+            "algo.advantage.estimator": "reinforce_baseline",
+            "data.input_key": "prompt",
+            "data.max_len": 64,
+            "rollout.max_new_tokens": self.new_tokens,
+            "rollout.batch_size": PROMPTS_PER_STEP,
+            "rollout.n_samples_per_prompt": SAMPLES_PER_PROMPT,
+            **dict.fromkeys(("rollout.micro_batch_size", "train.batch_size", "train.micro_batch_size"), samples),
+            "train.agent_func_path": str(self.executor),
+        }
 
 
 def write_prompts(path: Path, prompts: Sequence[str], count: int) -> None:
@@ -85,6 +89,10 @@ _SUBJECTS = ("The movie", "This film", "The book", "The show", "The story", "The
 REVIEWS = Task(
     policy=_POLICY,
     prompts=[" ".join(words) for words in product(_SUBJECTS, ("was", "is", "felt", "seemed"))],
+    held_out=(
+        *("The album was", "The game is", "The play felt", "The service seemed"),
+        *("The concert was", "The restaurant is", "The ending felt", "The plot seemed"),
+    ),
     new_tokens=20,
     learning_rate=2e-5,
     gold=gold,
