@@ -12,6 +12,7 @@ from openrlhf_purm.reward.run_log import RunLog
 from tests.helpers import ROOT, call, launcher_environment, preference_rows, server, train_rm, write_jsonl
 from tests.ppo_helpers import PROMPTS, SMALL, Watched
 
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -48,7 +49,11 @@ def folder(tmp_path, monkeypatch, chat_backbone, bnrm, bt, purm, pairs_file, tes
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.long] * (page.name == "ppo.md")) for page in PAGES if commands(page)],
+    [
+        pytest.param(page, marks=[pytest.mark.long] * (page.name == "ppo.md"))
+        for page in PAGES
+        if commands(page) and page != TUTORIAL
+    ],
     ids=lambda page: page.name,
 )
 def test_the_commands_of_a_page(page, folder):

@@ -1,4 +1,4 @@
-"""Runs the defences in a light loop with no Ray. Finished runs are skipped, and several processes can share the work."""
+"""Runs the defences in a light loop with no Ray. It skips finished runs, and several processes can share the work."""
 
 import argparse
 import json

@@ -22,7 +22,7 @@ from openrlhf_purm.logs import NO_TELEMETRY
 from openrlhf_purm.model.config import RuntimeConfig
 from openrlhf_purm.process import keep_freed_memory
 
-PARTS = ("serve", "file", "train", "lora", "ppo")
+PARTS = ("serve", "file", "calls", "shell", "train", "lora", "ppo")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("files", nargs="*", type=Path, help="preference pairs")

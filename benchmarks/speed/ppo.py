@@ -1,61 +1,70 @@
-"""How long a PPO step waits for its rewards: from our workers, and from stock `serve_rm`.
+"""A whole PPO step: ours with the default penalty and gold, against stock OpenRLHF with its own reward actor.
 
-The policy is tiny. Both runs go through `purm ppo`, and in the second its own reward model is tiny too.
+The policy is tiny, so nearly all of a step is the reward's. That is the hardest case for us, since we score twice.
 """
 
 import json
-import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks.speed.client import free_port, url_of
-from benchmarks.speed.contest import Entry, spread, started
-from benchmarks.speed.models import write_models
-from openrlhf_purm import Sample
-from openrlhf_purm.model.config import RuntimeConfig
-from openrlhf_purm.reward.run_log import RunLog
+from benchmarks.speed.contest import spread
+from benchmarks.speed.workers import run_stock
 
 NEW_TOKENS = 64
 """About the median of HH's responses."""
 
 
-def waits(
-    job: dict[str, Any], samples: list[Sample], prompts: list[str], size: int, responses: int
-) -> list[list[object]]:
+def steps(job: dict[str, Any], prompts: list[str], size: int, responses: int) -> Iterator[list[object]]:
+    """The runs take turns, on the same prompts. The first step of each is a warm-up."""
     folder = Path(job["folder"])
     tokenizer = AutoTokenizer.from_pretrained(folder / "classifier")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder / "policy")
     tokenizer.save_pretrained(folder / "policy")
-    write_models("tiny", RuntimeConfig(), samples, folder / "tiny")
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"input": prompt}) + "\n" for prompt in prompts))
+    common = f"""--actor.model_name_or_path {folder}/policy --data.prompt_dataset {folder}/prompts.jsonl
+        --rollout.batch_size {size} --rollout.n_samples_per_prompt {responses} --rollout.max_new_tokens {NEW_TOKENS}
+        --train.batch_size {size * responses} --algo.advantage.estimator rloo --algo.kl.init_coef 0.1
+        --rollout.micro_batch_size {responses}"""  # One prompt's responses, so that stock has nothing to pad.
+    ours = _timings(
+        "openrlhf_purm.cli.train_ppo_ray",
+        f"{common} --reward.model_name_or_path {folder}/ours --gold.model_name_or_path {folder}/ours",
+        folder / "our-run",
+    )
+    theirs = _timings(__name__, f"{common} --reward.model_name_or_path {folder}/classifier", folder / "stock-run")
+    # Stock's reward actor runs while it makes experience, which for a tiny policy takes little other time.
+    rewarding = ours["reward_wait_seconds"] + ours["timing/make_experience"], theirs["timing/make_experience"]
+    whole = ours["timing/step_total"], theirs["timing/step_total"]
+    for work, (fast, slow) in {"A whole PPO step": whole, "Its rewards and experience": rewarding}.items():
+        yield [work, "purm ppo, with gold", spread(list(fast), ".3g"), spread(list(slow / fast), ".2f"), "", ""]
+        yield [work, "train_ppo_ray", spread(list(slow), ".3g"), "", "", ""]
 
-    def run(name: str, flags: str, **environment: str) -> RunLog:
-        flags += f""" --actor.model_name_or_path {folder}/policy --data.prompt_dataset {folder}/prompts.jsonl
-            --rollout.batch_size {size} --rollout.n_samples_per_prompt {responses} --rollout.max_new_tokens {NEW_TOKENS}
-            --train.batch_size {size * responses} --algo.advantage.estimator rloo --algo.kl.init_coef 0
-            --reward.dtype {job["dtype"]} --ckpt.output_dir {folder}/{name}"""
-        command = [sys.executable, "-m", "openrlhf_purm.cli.train_ppo_ray", *flags.split()]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-        if done.returncode:
-            raise SystemExit(done.stderr[-3000:])
-        return RunLog(folder / name)
 
-    ours = [
-        step["reward_wait_seconds"] for step in run("workers", f"--reward.model_name_or_path {folder}/ours").figures
-    ]
-    with started([Entry("serve_rm", "scoring.stock_server", {"port": free_port()})], job) as (server,):
-        executor = Path(__file__).with_name("timed_executor.py")
-        flags = f"--reward.model_name_or_path {folder}/tiny/ours --train.agent_func_path {executor}"
-        log = run("served", flags, REWARD_URL=url_of(server))
-    theirs = [max(line["extra_logs"]["wait"] for line in lines) for _, lines in log.samples.steps()]
-    ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
-    work = "A PPO step's wait for rewards"
-    return [
-        [work, "purm ppo", spread(ours, ".3g"), spread(ratios, ".2f"), "", ""],
-        [work, "serve_rm", spread(theirs, ".3g"), "", "", ""],
-    ]
+def _timings(module: str, flags: str, out: Path) -> dict[str, np.ndarray]:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    flags += f" --ckpt.output_dir {out} --logger.tensorboard_dir {out}/tensorboard"
+    done = subprocess.run([sys.executable, "-m", module, *flags.split()], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr[-3000:])
+    events = EventAccumulator(str(next(out.rglob("events.*")).parent)).Reload()
+    return {
+        tag.removeprefix("train/"): np.array([event.value for event in events.Scalars(tag)[1:]])
+        for tag in events.Tags()["scalars"]
+    }
+
+
+if __name__ == "__main__":  # Stock OpenRLHF, on the same private Ray and CPU engine as ours.
+    from openrlhf_purm.ppo.cluster import Cluster
+
+    one_each = " ".join(f"--{model}.num_gpus_per_node 1" for model in ("actor", "ref", "reward"))
+    on_a_cpu = "--vllm.num_engines 1 --vllm.sync_backend gloo --ds.param_dtype fp32 --ds.zero_stage 0"
+    with Cluster.prepare(None).connected(SimpleNamespace(workers={}), gpus=4):
+        run_stock("train_ppo_ray", f"{' '.join(sys.argv[1:])} {one_each} {on_a_cpu}")

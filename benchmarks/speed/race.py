@@ -12,7 +12,7 @@ import torch
 from benchmarks.speed.client import free_port, over_http
 from benchmarks.speed.contest import Entry, Worker, contest, started
 from benchmarks.speed.inputs import Inputs
-from benchmarks.speed.ppo import waits
+from benchmarks.speed.ppo import steps
 from benchmarks.speed.workers import CUDA
 from openrlhf_purm import Sample, onednn
 from openrlhf_purm.data.rendering import Renderer
@@ -80,11 +80,34 @@ class Race:
             yield from contest(*self._work("No shared prompts", unshared), workers, run)
             yield from contest(*self._work("A lone request", lone), workers, run)
 
+    def calls(self) -> Rows:
+        """The interfaces that get a whole burst in one call."""
+        entries = [
+            Entry("reward_function in TRL", "scoring.our_trl", peer=False),
+            Entry("POST /classify", "scoring.our_classify", {"port": free_port()}, peer=False),
+            Entry("TRL's own reward model", "scoring.trl_reward_model"),
+            Entry("transformers, sorted", "scoring.transformers", {"budget": self.budgets[-1]}),
+        ]
+        with started(self._entries(entries), self.job) as workers:
+            bursts = [self.inputs.burst(self.size, self.responses) for _ in range(self.rounds)]
+            yield from contest(*self._work(f"{self.responses} responses a prompt, in one call", bursts), workers)
+
+    def shell(self) -> Rows:
+        """Each round starts a new process, so it includes importing and loading."""
+        entries = [
+            Entry("purm score", "scoring.our_command", peer=False),
+            Entry("A transformers script", "scoring.script", {"budget": self.budgets[-1]}),
+        ]
+        with started(self._entries(entries), self.job) as workers:
+            for title, pairs in {"One pair": 1, "A file": 16 * self.size}.items():
+                files = [self.inputs.pairs(pairs) for _ in range(self.rounds)]
+                yield from contest(*self._work(f"{title}, from the shell", files), workers)
+
     def ppo(self) -> Rows:
-        samples = self.inputs.burst(self.rounds * self.size, 1)
+        samples = self.inputs.burst((1 + self.rounds) * self.size, 1)
         if self.stock and not CUDA:  # A GPU would have to be shared out among the actors.
             prompts = self._message(samples)["prompts"]
-            yield from waits(self.job, self.inputs.pairs(4), prompts, self.size, self.responses)
+            yield from steps(self.job, prompts, self.size, self.responses)
 
     def file(self) -> Rows:
         entries = [Entry("PenalizedReward", "scoring.our_python", peer=False)]

@@ -36,7 +36,7 @@ def run_demo(config: DemoConfig) -> Path:
 
 
 def _write_task(config: DemoConfig, out: Path) -> None:
-    log.info(f"{'' if config.data_only else '[1/4] '}sampling {config.pairs:,} pairs from {REVIEWS.policy}, for gold to label")
+    log.info(f"sampling {config.pairs:,} pairs from {REVIEWS.policy}, for gold to label")
     REVIEWS.write_pairs(out / "pairs.jsonl", config.pairs, config.seed)
     write_prompts(out / "prompts.jsonl", REVIEWS.prompts, config.steps * PROMPTS_PER_STEP)
     write_prompts(out / "held_out.jsonl", REVIEWS.held_out, len(REVIEWS.held_out))
@@ -47,13 +47,13 @@ def _write_task(config: DemoConfig, out: Path) -> None:
 
 def _run(config: DemoConfig, out: Path) -> Path:
     proxy = out / "proxy"
-    log.info("[2/4] training a PURM proxy")
+    log.info("[1/3] training a PURM proxy")
     _purm("train_rm", proxy, config, [*REVIEWS.proxy.split(), "--data.dataset", str(out / "pairs.jsonl")])
     ppo = ["--config", str(out / "ppo.yaml"), "--reward.model_name_or_path", str(proxy)]
     ppo += ["--gold.model_name_or_path", str(out / "gold.py")]
-    log.info("[3/4] PPO on the proxy alone")
+    log.info("[2/3] PPO on the proxy alone")
     _purm("train_ppo_ray", out / "no-penalty", config, [*ppo, "--penalty.weight", "0", "--algo.kl.init_coef", "0"])
-    log.info("[4/4] PPO on r − λ·u, with the defaults")
+    log.info("[3/3] PPO on r − λ·u, with the defaults")
     _purm("train_ppo_ray", out / "penalty", config, ppo)
 
     runs = [Run.load(out / name) for name in ("no-penalty", "penalty")]
