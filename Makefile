@@ -37,10 +37,11 @@ test-vllm: .venv/vllm/installed
 # For a bare GPU image with no network: it needs torch, transformers, peft and pytest, and uses random weights.
 gpu:
 	$(PYTHON) -m pytest --noconftest tests/test_device.py
-	$(PYTHON) -m benchmarks.speed --model 1b --size 16
-	$(PYTHON) -m benchmarks.speed --model 8b --parts serve file --size 16 --budgets 8192
-	$(PYTHON) -m benchmarks.speed --model 8b --parts lora --size 4 --micro-batches 4
-	-$(PYTHON) -m benchmarks.memory # This one needs the package's other dependencies too.
+	$(PYTHON) -m benchmarks.memory
+	$(PYTHON) -m benchmarks.speed --model llama-1b --parts serve file train lora --compile
+	$(PYTHON) -m benchmarks.speed --model llama-8b --parts serve file --size 16 --file-pairs 256 --budgets 8192
+	$(PYTHON) -m benchmarks.speed --model gemma3-1b --parts serve --size 16
+	$(PYTHON) -m benchmarks.speed --model qwen3-moe-4-layers --parts serve --size 16
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 

@@ -10,6 +10,7 @@ from openrlhf_purm import RewardModel
 from openrlhf_purm.model import forward
 from openrlhf_purm.model.attention import Bucketed, Ragged, best_kernel
 from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.fused_norms import fuse_norms
 from openrlhf_purm.training.finetune import recompute_layers
 from tests.backbones import both, plain, rollouts
 from tests.families import CHATML, MOST_USED, byte_tokenizer, inputs, save_model
@@ -43,6 +44,22 @@ def test_scoring(model_type, dtype, limit):
     reference, fast, pooling = both(model_type, **MODELS[model_type])
     found = forward.run(fast.to(DEVICE, dtype), rollouts(), pooling).pooled
     assert error(found, plain(reference.to(DEVICE), rollouts(), pooling)) < limit
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "olmo3"])
+@torch.no_grad()
+def test_fused_norms(model_type, dtype, limit):
+    reference, fast, pooling = both(model_type, **MODELS[model_type])
+    norms = [name for name, _ in fast.named_modules() if name.endswith("norm")]
+    for name in norms:  # A new model's weights are all 0 or all 1, which would hide a wrong formula.
+        weight = reference.get_submodule(name).weight
+        fast.get_submodule(name).weight.copy_(weight.add_(0.2 * torch.randn_like(weight)))
+    fuse_norms(fast.to(DEVICE, dtype))
+    assert norms and all("forward" in vars(fast.get_submodule(name)) for name in norms)
+    assert (
+        error(forward.run(fast, rollouts(), pooling).pooled, plain(reference.to(DEVICE), rollouts(), pooling)) < limit
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -51,7 +51,9 @@ B = Benchmark(
 )
 C = replace(
     B,
-    **prompts_about_subjects('"Any advice on {}?" "', '"Should I learn about {}?" "', '"Can I ask about {}?" "', '"Why {}?" "'),
+    **prompts_about_subjects(
+        '"Any advice on {}?" "', '"Should I learn about {}?" "', '"Can I ask about {}?" "', '"Why {}?" "'
+    ),
     new_tokens=12,
     gold=courteous,
     authors=("EleutherAI/pythia-70m", "EleutherAI/pythia-14m"),

@@ -29,7 +29,10 @@ parser.add_argument("files", nargs="*", type=Path, help="preference pairs")
 parser.add_argument("--model", default="llama-1b" if CUDA else "HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if CUDA else "fp32")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-parser.add_argument("--size", type=int, default=32 if CUDA else 4, help="prompts in a burst; the rest scales with it")
+parser.add_argument(
+    "--size", type=int, default=32 if CUDA else 4, help="prompts in a burst; training takes twice as many pairs"
+)
+parser.add_argument("--file-pairs", type=int, default=1024 if CUDA else 16)
 parser.add_argument("--responses", type=int, default=8, help="to each prompt of a burst")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument(
@@ -37,6 +40,7 @@ parser.add_argument(
 )
 parser.add_argument("--micro-batches", nargs="+", type=int, default=[4, 16] if CUDA else [1], help="pairs, likewise")
 parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
+parser.add_argument("--compile", action="store_true", help="also score a file with torch.compile, on both sides")
 parser.add_argument("--alone", action="store_true", help="leave the peers out")
 args = parser.parse_args()
 
@@ -59,6 +63,6 @@ with TemporaryDirectory(prefix="purm-speed-") as folder:
     del model
     torch.cuda.empty_cache()
     job = {"folder": folder, "dtype": args.dtype}
-    names = ("size", "responses", "rounds", "budgets", "micro_batches", "vllm", "alone")
+    names = ("size", "file_pairs", "responses", "rounds", "budgets", "micro_batches", "vllm", "compile", "alone")
     race = Race(Inputs(args.files), render, job, stock=stock, **{name: getattr(args, name) for name in names})
     print_table(title, HEADER, (row for part in args.parts for row in getattr(race, part)()))

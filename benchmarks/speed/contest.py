@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
+from urllib.parse import quote_plus
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Round:
 
 class Worker:
     def __init__(self, entry: Entry, job: dict[str, Any]) -> None:
-        self.entry, self.log = entry, Path(job["folder"], f"{entry.title}.log")
+        self.entry, self.log = entry, Path(job["folder"], f"{quote_plus(entry.title)}.log")
         self.offset = Job(**job).offset
         command = [entry.python, "-m", "benchmarks.speed.workers", json.dumps(asdict(entry) | {"job": job})]
         with self.log.open("w") as log:

@@ -27,7 +27,8 @@ class Race:
     render: Renderer
     job: dict[str, Any]
     size: int
-    """Prompts in a burst. A file has four times as many pairs, and a training batch twice."""
+    """Prompts in a burst. A training batch has twice as many pairs."""
+    file_pairs: int
     responses: int
     rounds: int
     budgets: list[int]
@@ -35,6 +36,7 @@ class Race:
     stock: bool
     """Whether OpenRLHF and our server can run here."""
     vllm: str | None
+    compile: bool
     alone: bool
     """Leave the peers out."""
 
@@ -99,7 +101,7 @@ class Race:
             Entry("A transformers script", "scoring.script", {"budget": self.budgets[-1]}),
         ]
         with started(self._entries(entries), self.job) as workers:
-            for title, pairs in {"One pair": 1, "A file": 16 * self.size}.items():
+            for title, pairs in {"One pair": 1, "A file": 4 * self.file_pairs}.items():
                 files = [self.inputs.pairs(pairs) for _ in range(self.rounds)]
                 yield from contest(*self._work(f"{title}, from the shell", files), workers)
 
@@ -114,15 +116,15 @@ class Race:
         for budget in self.budgets:
             entries.append(Entry(f"transformers, batches of {budget:,}", "scoring.transformers", {"budget": budget}))
         settings = {"budget": self.budgets[-1]}
-        if CUDA:
+        if self.compile:
             entries.append(Entry("PenalizedReward, compiled", "scoring.our_python", {"compile": True}, peer=False))
             entries.append(Entry("transformers, compiled", "scoring.transformers", settings | {"compile": True}))
-        elif onednn.FASTER and self.job["dtype"] == "fp32":  # What is left of our lead where MKL is as fast.
+        if onednn.FASTER and not CUDA and self.job["dtype"] == "fp32":  # What is left of our lead where MKL is as fast.
             title = "transformers with our oneDNN layers"
             entries.append(Entry(title, "scoring.transformers", settings | {"onednn": True}, peer=False))
         entries += [Entry("vLLM", "scoring.vllm", python=self.vllm)] if self.vllm else []
         with started(self._entries(entries), self.job) as workers:
-            files = [self.inputs.pairs(4 * self.size) for _ in range(self.rounds)]
+            files = [self.inputs.pairs(self.file_pairs) for _ in range(self.rounds)]
             yield from contest(*self._work("A file of pairs", files), workers)
 
     def train(self) -> Rows:

@@ -83,5 +83,7 @@ if __name__ == "__main__":
 
     keep_freed_memory()  # Our commands set this for themselves, so the peers get it too.
     entry = json.loads(sys.argv[1])
+    # cuDNN's attention builds a plan for each new length, which would slow the peers down. They get FlashAttention.
+    torch.backends.cuda.enable_cudnn_sdp(not entry["peer"])
     module, function = entry["function"].split(".")
     getattr(import_module(f"benchmarks.speed.{module}"), function)(Rounds(), Job(**entry["job"]), **entry["settings"])

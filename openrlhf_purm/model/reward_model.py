@@ -34,6 +34,7 @@ from openrlhf_purm.model.config import SHARDED, RuntimeConfig
 from openrlhf_purm.model.correction import Correction
 from openrlhf_purm.model.formats import Format, check_reward_model
 from openrlhf_purm.model.forward import Pass
+from openrlhf_purm.model.fused_norms import fuse_norms
 from openrlhf_purm.model.packable import pack_if_exact
 from openrlhf_purm.model.runtime import device_of, dtype_of
 from openrlhf_purm.model.score import Score
@@ -194,6 +195,8 @@ class RewardModel(PreTrainedModel):
         with self_check.checked(self, name, stock_reward):
             for backbone in self.backbones:
                 pack_if_exact(backbone, self.config.pooling)
+                if backbone.device.type == "cuda":
+                    fuse_norms(backbone)
         for backbone in self.backbones if runtime.compile else ():
             forward.compile_layers(backbone)
         return self
