@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray has no build for Python 3.15 yet, so the newest Python that works is the one in .python-version.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 # The releases that the tests and the published figures use.
 PINS := torch==2.13.0 transformers==5.15.0
@@ -35,6 +36,7 @@ test-vllm: .venv/vllm/installed
 	.venv/vllm/bin/python -m pytest tests/vllm_lane
 
 # For a bare GPU image with no network: it needs torch, transformers, peft and pytest, and uses random weights.
+gpu: PYTHON = python3
 gpu:
 	$(PYTHON) -m pytest --noconftest tests/test_device.py
 	$(PYTHON) -m benchmarks.memory
