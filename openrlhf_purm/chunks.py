@@ -2,21 +2,15 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TypeVar
-
-T = TypeVar("T")
-U = TypeVar("U")
+from itertools import batched
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Yields lists of up to `size` items, like `itertools.batched`, which Python 3.11 lacks."""
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yields lists of up to `size` items. Users' functions get these, and are promised lists and not tuples."""
+    return map(list, batched(items, size))
 
 
-def by_halves(
+def by_halves[T, U](
     function: Callable[[Sequence[T]], U], items: Sequence[T], catching: type[Exception] = Exception
 ) -> Iterator[tuple[slice, U | Exception]]:
     """Calls `function` on the items, and bisects them after an error to find the single items that fail.

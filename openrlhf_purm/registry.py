@@ -5,15 +5,13 @@ The keyword-only arguments of a class's `__init__` are its options.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.plugins import load_plugins
 
-T = TypeVar("T")
 
-
-class Registry(dict[str, type[T]], Generic[T]):
+class Registry[T](dict[str, type[T]]):
     def __init__(self, flag: str, options_flag: str, entries: Mapping[str, type[T]]) -> None:
         """`flag` selects an entry on the command line, and `options_flag` sets its options. Errors quote both."""
         super().__init__(entries)

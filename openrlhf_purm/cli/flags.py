@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import tyro
 import yaml
@@ -13,18 +13,18 @@ from openrlhf_purm.errors import UserError, require
 from openrlhf_purm.plugins import add_plugin
 from openrlhf_purm.reward.config import PenaltyConfig
 
-T = TypeVar("T")
-
 PRESETS = yaml.safe_load((Path(__file__).parent / "presets.yaml").read_bytes())
 _MAPPINGS = ("--rm.options", "--penalty.options", "--scale")
 """The flags whose value is a mapping. Any other mapping in a config file is a group of flags."""
 
 
-def parse(schema: type[T], command: str, argv: list[str], preset_part: str | None = None) -> T:
+def parse[T](schema: type[T], command: str, argv: list[str], preset_part: str | None = None) -> T:
     return _parse(schema, command, argv, preset_part, return_unknown_args=False)
 
 
-def parse_known(schema: type[T], command: str, argv: list[str], preset_part: str | None = None) -> tuple[T, list[str]]:
+def parse_known[T](
+    schema: type[T], command: str, argv: list[str], preset_part: str | None = None
+) -> tuple[T, list[str]]:
     """Like `parse`, but also returns the flags that `schema` does not define."""
     return _parse(schema, command, argv, preset_part, return_unknown_args=True)
 

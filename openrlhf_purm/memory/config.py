@@ -8,9 +8,9 @@ from openrlhf_purm.errors import require
 @dataclass(frozen=True)
 class PlanConfig:
     gpus: int | None = None
-    """How many GPUs to plan for, at up to eight a node. By default, those that are there."""
+    """The number of GPUs to plan for, with up to eight in a node. The default is the GPUs that are available."""
     gpu_gib: float | None = None
-    """The memory of each. By default it is that of this machine's first GPU, and in a dry run without one it is 80."""
+    """The memory of each GPU in GiB. The default is that of this machine's first GPU, or 80 if it has none."""
 
     def __post_init__(self) -> None:
         require(

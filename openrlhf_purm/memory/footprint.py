@@ -23,7 +23,7 @@ _TOKENS = _PAIRS * (_PROMPT + 2 * _RESPONSE)
 
 
 class Unplannable(Exception):
-    """The model cannot run without its weights, so nothing is known of its memory."""
+    """The model's code cannot run on the meta device, so its memory cannot be estimated."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Footprint:
     @property
     @cache
     def config(self) -> Any:
-        """Of the text model. An adapter's is its base's."""
+        """The config of the text model. For an adapter, it is that of the base model."""
         name = read_config(self.name).get("base_model_name_or_path") or self.name
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -45,12 +45,12 @@ class Footprint:
     @property
     @cache
     def parameters(self) -> int:
-        """Without a language model's output layer."""
+        """The number of parameters, without a language model's output layer."""
         return self._empty().num_parameters()
 
     @property
     def output_layer(self) -> int:
-        """Its parameters, unless it shares the embedding's."""
+        """The number of parameters in the output layer, or 0 if it is tied to the embedding."""
         return (
             0
             if getattr(self.config, "tie_word_embeddings", False)
@@ -64,7 +64,7 @@ class Footprint:
 
     @property
     def cache_per_token(self) -> int:
-        """Bytes of keys and values in an engine."""
+        """The bytes that one token takes in a rollout engine's KV cache."""
         config = self.config
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

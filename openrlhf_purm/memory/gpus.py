@@ -1,4 +1,4 @@
-"""What GPUs there are, and whether a peak fits on one."""
+"""Finds the GPUs to plan for, and checks whether a run's peak memory fits on them."""
 
 import logging
 from collections.abc import Mapping
@@ -26,11 +26,11 @@ class Gpus(NamedTuple):
     nodes: int
     per_node: int
     size: float
-    """Bytes."""
+    """The memory of one GPU, in bytes."""
 
     @classmethod
     def find(cls, config: PlanConfig, dry_run: bool, elsewhere: bool = False) -> Self | None:
-        """None if there is nothing to plan for. With `elsewhere`, the GPUs may be on a cluster's other nodes."""
+        """Returns None if there are no GPUs to plan for. `elsewhere` says that other nodes may have some."""
         here = torch.cuda.device_count()
         require(here or dry_run or elsewhere or not config.given, "there is no GPU here, so --plan needs --dry-run")
         if not (here or config.given):

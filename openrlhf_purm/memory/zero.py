@@ -7,7 +7,7 @@ _BUCKET, _GATHERED, _STEPPED = 5e8, 1e9, 1e9
 
 
 class Zero(NamedTuple):
-    """All its figures are bytes."""
+    """The memory of one rank. Every property is in bytes."""
 
     parameters: float
     trained: float

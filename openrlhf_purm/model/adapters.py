@@ -26,7 +26,7 @@ def base_of(name: str) -> str | None:
 
 
 def adapted_classifier(name: str, base: str, dtype: torch.dtype, trust_remote_code: bool, **settings: Any) -> Any:
-    """PEFT loads and merges it, so every option of its adapters means what it means there."""
+    """Loads a classifier's adapter and merges it. PEFT does both, so all of its options are supported."""
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(name)
@@ -50,7 +50,7 @@ def adapted_classifier(name: str, base: str, dtype: torch.dtype, trust_remote_co
 
 
 def merge_adapter(backbone: Any, name: str, head: str) -> None:
-    """For tools that wrap a backbone in a class of their own, so that PEFT cannot load their adapter as it is."""
+    """Merges an adapter that PEFT cannot load directly, because its tool wrapped the backbone in its own class."""
     from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 
     config = PeftConfig.from_pretrained(name)

@@ -1,4 +1,4 @@
-"""Causal attention within a packed row. Each span's queries see its own keys, which other spans may share."""
+"""Causal attention over sequences that are packed into one row, where several may share the tokens of a prefix."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,23 +15,25 @@ MASKED_QUERIES = 256
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:
-    """From pageable memory, a copy to a GPU would wait for all the work that is queued there."""
+    """Copies an array to a device. It is pinned first, or the copy would wait for all the work queued on the GPU."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Span(NamedTuple):
+    """The tokens that one sequence adds to the row, which are its queries, and all the tokens that they attend to."""
+
     keys: np.ndarray
-    """The places of a sequence's tokens in the row."""
+    """The positions in the row of all the sequence's tokens."""
     first: int
-    """The keys from this one on are also the queries."""
+    """The length of the prefix that an earlier sequence has already computed. The later keys are also the queries."""
 
     @property
     def queries(self) -> np.ndarray:
         return self.keys[self.first :]
 
     def pieces(self, size: int, window: int | None) -> Iterator["Span"]:
-        """Spans of at most `size` queries, without the keys that lie before all of their windows."""
+        """Splits the span into spans of at most `size` queries, and drops the keys that no query's window reaches."""
         for first in range(self.first, len(self.keys), size):
             start = max(0, first - window + 1) if window else 0
             yield Span(self.keys[start : first + size], first - start)
@@ -43,9 +45,9 @@ class Scoring(NamedTuple):
     dropout: float = 0.0
     scale: float | None = None
     cap: float | None = None
-    """Gemma 2's: a score s becomes cap · tanh(s / cap)."""
+    """Soft-capping, as in Gemma 2: a score s becomes cap · tanh(s / cap)."""
     sinks: Tensor | None = None
-    """[heads] gpt-oss's: a score for each head that takes part in the softmax, and has no value."""
+    """[heads] Attention sinks, as in gpt-oss: an extra score that takes part in the softmax but has no value."""
 
     @property
     def is_plain(self) -> bool:
@@ -60,10 +62,10 @@ class Ragged:
         sides = [span.queries for span in spans], [span.keys for span in spans]
         self.queries, self.keys = (send(np.concatenate(side), device) for side in sides)
         self.starts = [send(np.cumsum([0, *map(len, side)], dtype=np.int32), device) for side in sides]
-        self.longest = [max(2, *map(len, side)) for side in sides]  # At 1 it would take its path for decoding.
+        self.longest = [max(2, *map(len, side)) for side in sides]  # A 1 would select the kernel for decoding.
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """[tokens, heads, size] each. Returns a row for each query, span after span."""
+        """Takes three [tokens, heads, size] tensors. Returns a row for each query, in the order of the spans."""
         # Under autocast the rotary embedding gives fp32.
         query, key = query.to(value.dtype).index_select(0, self.queries), key.to(value.dtype).index_select(0, self.keys)
         value, causal, debug = value.index_select(0, self.keys), True, False
@@ -81,7 +83,7 @@ class Bucketed:
     def __init__(
         self, spans: Sequence[Span], device: torch.device, window: int | None = None, plain: bool = True
     ) -> None:
-        if window or not plain:  # Then there is a mask, which must not grow with the square of the length.
+        if window or not plain:  # These need a mask. Short pieces keep it from growing quadratically.
             spans = [piece for span in spans for piece in span.pieces(MASKED_QUERIES, window)]
         buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, (keys, first) in enumerate(spans):
@@ -103,10 +105,10 @@ class Bucketed:
         self.results = torch.from_numpy(np.concatenate([results[index] for index in range(len(spans))])).to(device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """[tokens, heads, size] each. Returns a row for each query, span after span."""
+        """Takes three [tokens, heads, size] tensors. Returns a row for each query, in the order of the spans."""
         outputs = []
         for q, k, v, mask in zip(self.queries(query), self.keys(key), self.keys(value), self.masks, strict=True):
-            if q.is_cuda or not scoring.is_plain:  # CUDA's kernel for masks and for fp32 takes no grouped heads.
+            if q.is_cuda or not scoring.is_plain:  # On CUDA, masks and fp32 need a key head for every query head.
                 k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], dim=1) for states in (k, v))
             if scoring.is_plain:
                 output = F.scaled_dot_product_attention(
@@ -132,7 +134,7 @@ def _mask(positions: Tensor, keys: int, window: int | None) -> Tensor:
 
 
 def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring) -> Tensor:
-    """SDPA has no cap and no sinks."""
+    """Computes attention explicitly, because SDPA supports neither soft-capping nor sinks."""
     scores = (query @ key.mT).float() * (scoring.scale or query.shape[-1] ** -0.5)
     scores = (scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores).masked_fill(~mask, -torch.inf)
     if scoring.sinks is not None:
@@ -167,8 +169,8 @@ Kernel = Ragged | Bucketed
 
 @cache
 def best_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> type[Kernel]:
-    """FlashAttention serves only some cards, types and sizes. It is used if it agrees with SDPA on a small row."""
-    if device.type == "meta":  # A memory plan, which is for a GPU.
+    """Returns FlashAttention if it runs with this device, type and size and agrees with SDPA, and otherwise SDPA."""
+    if device.type == "meta":  # Only the memory plan runs on this device, and it plans for a GPU.
         return Ragged
     spans, windows = [Span(np.arange(9), 0), Span(np.r_[:6, 9:12], 6)], (None, 4)
     rng = torch.Generator().manual_seed(0)

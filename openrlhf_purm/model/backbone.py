@@ -14,7 +14,7 @@ _PRETRAINING_PARTS = ("lm_head", "embed_out", "cls", "mtp", "pooler", "position_
 """Weights that a classifier's file may still hold from the model that it was made from."""
 
 _UNSTEADY = {
-    **dict.fromkeys(("big_bird", "bigbird_pegasus"), "one short sample turns its sparse attention off for good"),
+    **dict.fromkeys(("big_bird", "bigbird_pegasus"), "one short sample permanently turns off its sparse attention"),
     "mra": "its attention returns zeros unless a CUDA kernel is compiled for it",
     "reformer": "its attention depends on random hashes and on the length of the batch",
     "umt5": "in transformers its decoder looks ahead unless the batch is padded",
@@ -29,12 +29,12 @@ def load_pretrained(
     supplied: Collection[str] = (),
     **settings: Any,
 ) -> Any:
-    """Never loads a pickle. Refuses weights that transformers had to make up, unless they are `supplied` later."""
+    """Loads a model from safetensors. A missing weight is an error, unless it is one that will be `supplied` later."""
     config = read_config(name)
     if reason := _UNSTEADY.get(config.get("model_type", "")):
         require(
             config.get("attention_type") == "original_full",
-            f"{name} ({config['model_type']}) is not supported: {reason}, so a sample would have no one score",
+            f"{name} ({config['model_type']}) is not supported: {reason}, so its scores would not be reproducible",
         )
     with loading(name):
         model, report = kind.from_pretrained(
@@ -107,7 +107,7 @@ def take_last_layer(classifier: Any) -> nn.Linear:
 def length_limit(backbone: Any, tokenizer: Any, wanted: int) -> int:
     config = backbone.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or -1
-    # RoBERTa and its kin start counting positions after their padding index.
+    # RoBERTa and similar models start counting positions after their padding index.
     reserved = getattr(getattr(backbone.base_model, "embeddings", None), "padding_idx", None)
     usable = positions - (0 if reserved is None else reserved + 1) if positions > 0 else wanted
     return min(wanted, tokenizer.model_max_length, usable)

@@ -1,4 +1,4 @@
-"""A checkpoint's README.md. Its facts stand in the front matter too, so that they outlive loading and saving."""
+"""A checkpoint's model card. Its facts are also in the YAML front matter, so they survive loading and saving."""
 
 import re
 from pathlib import Path
@@ -42,7 +42,7 @@ def read(name: str | Path, **hub: Any) -> dict[str, Any]:
 
 
 def is_free(folder: Path) -> bool:
-    """A README that the user wrote or added to is never replaced."""
+    """Whether the card may be written. A README that the user wrote or added to is never replaced."""
     path = folder / FILE
     return not path.exists() or (bool(read(folder)) and path.read_text("utf-8", "replace").endswith(_USE))
 

@@ -79,14 +79,14 @@ def read_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
 
 
 def check_files(name: str, **hub: Any) -> None:
-    """Without one of these, transformers would make up a tokenizer or a template, and the scores would be wrong."""
+    """Requires the tokenizer's files. Without them transformers would use defaults, and the scores would be wrong."""
     for file in ("tokenizer_config.json", "chat_template.jinja"):
         path = find_file(name, file, **hub)
         require(path and Path(path).stat().st_size, f"{name} is damaged: {file} is missing or empty")
 
 
 def read_calibration(name: str | os.PathLike[str], **hub: Any) -> Calibration | None:
-    """None for a model that another tool trained."""
+    """Returns None for a model that another tool trained."""
     if read_config(name, **hub).get("model_type") != RewardModelConfig.model_type:
         return None
     with loading(name):

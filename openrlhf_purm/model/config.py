@@ -11,15 +11,15 @@ SHARDED = "sharded"
 @dataclass(frozen=True)
 class RuntimeConfig:
     device: str = "auto"
-    """A torch device; auto, which is CUDA where there is one; or sharded, to spread the layers over every GPU."""
+    """A torch device, `auto` for a GPU if there is one, or `sharded` to spread the layers over all the GPUs."""
     dtype: Dtype = "auto"
-    """The backbone's type. auto is bf16 on a GPU and fp32 on a CPU. The head is always fp32."""
+    """The backbone's data type. `auto` is bf16 on a GPU and fp32 on a CPU. The head is always fp32."""
     batch_tokens: int | None = None
-    """Tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
+    """The number of tokens in one forward pass: by default 1,024 on a CPU and 16,384 on a GPU."""
     compile: bool = False
     """Compile the layers with torch.compile. The first batches then take much longer."""
     two_outputs: TwoOutputs | None = None
-    """How to read a classifier with two outputs: as the PURM authors' mean and spread, by its first output, or by
-    the second minus the first."""
+    """How a classifier with two outputs gives a reward. `purm` reads them as the PURM authors' mean and spread,
+    `first` takes the first output, and `log-odds` takes the second minus the first."""
     trust_remote_code: bool = False
     """Run the Python code that a model's repository ships."""

@@ -1,4 +1,4 @@
-"""What a repair has changed in a reward model. It comes after the head, so it suits every method."""
+"""The change that a repair makes to a reward. It is applied after the head, so it works with every method."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from openrlhf_purm.model.text_figures import text_figures
 class Correction:
     """The raw reward becomes scale · r + feature_weightsᵀz + text_weightsᵀt + offset.
 
-    z is the input of the head's last layer, and t holds the figures of the response's text.
+    z is the input of the head's last layer, and t holds the features of the response's text, from `text_figures`.
     """
 
     scale: Tensor
@@ -31,7 +31,7 @@ class Correction:
         return self.scale * prediction.mean + prediction.features @ self.feature_weights + self.offset
 
     def for_text(self, samples: Sequence[Sample]) -> Tensor:
-        """[n] That part."""
+        """[n] The part of the correction that depends on the responses' text."""
         return text_figures(samples) @ self.text_weights if self.reads_text else torch.zeros(len(samples))
 
     @property
@@ -39,7 +39,7 @@ class Correction:
         return bool(self.text_weights.any())
 
     def after(self, earlier: Self | None) -> Self:
-        """The one correction that equals `earlier` and then this one."""
+        """Returns one correction that has the effect of applying `earlier` and then this one."""
         if earlier is None:
             return self
         _, *added = (

@@ -26,7 +26,7 @@ VALUE_HEAD = r"(^|\.)v_head\.(summary\.)?(weight|bias)$"
 
 
 def identify(name: str, **hub: Any) -> Format | None:
-    """None for a model with no reward head."""
+    """Returns the model's format, or None if it has no reward head."""
     config = read_config(name, **hub)
     architectures = config.get("architectures") or []
     if config.get("model_type") == RewardModelConfig.model_type:

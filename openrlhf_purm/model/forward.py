@@ -1,4 +1,4 @@
-"""The one batched forward pass: token sequences in, a pooled hidden state for each out."""
+"""The batched forward pass, which turns token sequences into one pooled hidden state each."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -30,18 +30,18 @@ def is_decoder(model_type: str) -> bool:
 
 
 def default_pooling(config: Any) -> str:
-    """A decoder has seen everything only at its last token. An encoder is averaged."""
+    """Only a decoder's last token has seen the whole text, so that one is read. An encoder's states are averaged."""
     return "last" if is_decoder(config.model_type) and is_causal(config.get_text_config()) else "mean"
 
 
 def is_causal(config: Any) -> bool:
-    """A decoder can be told to look both ways. Some multimodal ones do so only within an image."""
+    """A decoder's config can make its attention bidirectional. If it does so only within images, text is causal."""
     both_ways = getattr(config, "use_bidirectional_attention", False) in (True, "all")
     return getattr(config, "is_causal", True) and not both_ways
 
 
 def keep_soft_capping(backbone: Any) -> None:
-    """SDPA, which is transformers' default, would silently skip a cap on the attention scores."""
+    """Selects eager attention for a model with soft-capping, which transformers' default, SDPA, would ignore."""
     if getattr(backbone.config.get_text_config(), "attn_logit_softcapping", None):
         backbone.set_attn_implementation("eager")
 
@@ -57,7 +57,7 @@ def layers(backbone: Any) -> torch.nn.ModuleList:
 
 
 def compile_layers(backbone: Any) -> None:
-    """Layers of one class share their compiled code. The last is left out: its hooks would need more of their own."""
+    """Compiles the layers, which share one compiled graph. The last is skipped, as its hooks would need another."""
     for layer in list(layers(backbone))[:-1]:
         layer.compile(dynamic=True)
 
@@ -67,7 +67,7 @@ def is_packed(backbone: Any) -> bool:
 
 
 def batches(backbone: Any, sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
-    """Indices of sequences that one pass computes in about `budget` tokens."""
+    """Groups the sequences' indices into batches that each need about `budget` tokens of computation."""
     return (packed_batches if is_packed(backbone) else _padded_batches)(sequences, budget)
 
 
@@ -81,8 +81,8 @@ class Pass(NamedTuple):
 
 
 def run(backbone: Any, sequences: Sequence[Tokens], pooling: str, every_state: bool = False) -> Pass:
-    """One pass of the backbone."""
-    groups, packed = defaultdict(list), is_packed(backbone)  # Sequences whose states one pass does not change.
+    """Runs the backbone. Sequences that would change each other's states in one batch get separate passes."""
+    groups, packed = defaultdict(list), is_packed(backbone)
     unpaddable, switch = backbone.config.model_type in UNPADDABLE, _rope_switch(backbone.config)
     for index, ids in enumerate(sequences):
         groups[len(ids) if unpaddable else switch and len(ids) > switch].append(index)
@@ -132,7 +132,7 @@ def run_padded(backbone: Any, sequences: Sequence[Tokens], pooling: str) -> Pass
 
 
 def _padded_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
-    """Longest first, and cut wherever a sequence would be over a fifth padding."""
+    """Batches the sequences from the longest down, so that no sequence's row is more than a fifth padding."""
     batch: list[int] = []
     for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
         width = len(sequences[batch[0] if batch else index])

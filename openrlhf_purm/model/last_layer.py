@@ -1,4 +1,4 @@
-"""Only a sequence's last state is read, so the last layer computes its query, output and MLP there alone."""
+"""Only each sequence's last hidden state is read, so the last layer skips most of its work for the other tokens."""
 
 import threading
 from typing import Any
@@ -10,7 +10,7 @@ _PER_TOKEN = ("self_attn.q_proj", "self_attn.o_proj", "self_attn.dense", "attent
 
 
 class _Wanted(threading.local):
-    """transformers hands our arguments to the layer, but not on to its parts."""
+    """The tokens that are read. transformers passes our arguments to a layer, but not to its submodules."""
 
     rows: Tensor | None = None
     tokens = 0
@@ -20,7 +20,7 @@ _wanted = _Wanted()
 
 
 def skip_unread(layer: nn.Module) -> list[Any]:
-    """Returns the hooks' handles."""
+    """Hooks the layer so that it computes only the tokens that are read. Returns the hooks' handles."""
     hooks = [layer.register_forward_pre_hook(_enter, with_kwargs=True)]
     for name, part in layer.named_modules():
         if name in _PER_TOKEN:

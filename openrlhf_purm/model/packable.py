@@ -16,12 +16,12 @@ from openrlhf_purm.model.packing import ATTENTION
 log = logging.getLogger(__name__)
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-"""The largest difference that rounding explains, as a share of the size of the state."""
+"""The largest difference that rounding explains, relative to the norm of the hidden state."""
 
 _LONG_RANGE = ("attention_chunk_size", "attn_temperature_tuning", "index_topk", "keep_window_size")
 """Settings that change attention only in long sequences, where a short trial would not see it."""
 _TREE = [[*range(12), 12], [*range(12), 13], [0, 1, 2, 14, 15], [*range(12)]]
-"""Branches of one or two tokens, on which anything that leaked from the branch before would show."""
+"""Sequences that share prefixes and then differ in a token or two, so that any leak between them changes the result."""
 _WINDOW = 3
 
 

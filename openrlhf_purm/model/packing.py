@@ -24,7 +24,7 @@ class Attention:
 
     spans: list[Span]
     rows: Tensor | None = None
-    """The places of the spans' queries, where they are not the whole row. The other tokens then get zeros."""
+    """The positions of the queries, if only some tokens are queries. The output for the other tokens is zero."""
     kernels: dict[object, Kernel] = field(default_factory=dict)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scoring: Scoring) -> Tensor:
@@ -75,12 +75,13 @@ class Packing:
 
 
 def packed_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
-    """Indices of sequences that pack into about `budget` tokens."""
+    """Groups the sequences' indices into batches that each pack into about `budget` tokens."""
     batch: list[int] = []
     tokens = keys = 0
     for index, shared in _walk(sequences):
         length = len(sequences[index])
-        # A cut recomputes what is shared, so it waits for a sequence that shares little, up to twice the budget.
+        # A new batch has to compute the shared prefix again. So a batch may grow to twice the budget while it waits for
+        # a sequence that shares less than a quarter of its tokens. Each span copies its keys, so they are limited too.
         limit = budget if 4 * shared < length else 2 * budget
         if batch and (tokens + length - shared > limit or keys + length > 16 * budget):
             yield batch
@@ -118,13 +119,13 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
     if any(isinstance(one, Tensor) for one in (attention_mask, *others.values())):
-        raise NotImplementedError("this layer brings a mask or a bias of its own")
+        raise NotImplementedError("this layer passes its own attention mask or bias, so its input cannot be packed")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return attention(query, key, value, _window(module), Scoring(dropout, scaling, softcap, s_aux))[None], None
 
 
 def _window(layer: Any) -> int | None:
-    """Read from the config, as transformers' own masks are. Not every family hands it to its attention."""
+    """Reads a layer's sliding window from the config, because not every family passes it to its attention."""
     kinds = getattr(layer.config, "layer_types", None)
     slides = not kinds or kinds[layer.layer_idx] == "sliding_attention"
     return getattr(layer.config, "sliding_window", None) if slides else None

@@ -1,4 +1,4 @@
-"""A backbone, a method's head, a tokenizer and a calibration: all that a score needs."""
+"""The reward model: a backbone, a method's head, a tokenizer and a calibration."""
 
 import copy
 import logging
@@ -63,7 +63,7 @@ class RewardModel(PreTrainedModel):
     calibration: Calibration | None = None
     """None until the model has been calibrated. Until then its `mean` is raw."""
     correction: Correction | None = None
-    """What repairs have added to the head's reward."""
+    """The change that `purm repair`, a judge or an audit's fix has made to the head's reward."""
     trained = False
     """Whether any of the head came from a checkpoint."""
     batch_tokens: int | None = None
@@ -71,7 +71,7 @@ class RewardModel(PreTrainedModel):
     def __init__(self, config: RewardModelConfig, backbone: Any = None) -> None:
         super().__init__(config)
         self.facts: dict[str, Any] = {}
-        """What its model card says of where it came from and how well it does."""
+        """The origin and the accuracy that its model card records."""
         self.head = build_method(config.method, config.width, config.options).float()
         # A frozen backbone's states are standardised, since it cannot learn to suit the head.
         self.register_buffer("feature_shift", torch.zeros(config.width * self.head.backbones, dtype=torch.float32))
@@ -96,7 +96,7 @@ class RewardModel(PreTrainedModel):
         chat_template: str | None = None,
         runtime: RuntimeConfig = DEFAULT_RUNTIME,
     ) -> Self:
-        """A new head on a pretrained decoder or encoder."""
+        """Puts a new, untrained head on a pretrained decoder or encoder."""
         options = resolve_options(method, options or {})
         backbone = load_pretrained(name, dtype_of(runtime), runtime.trust_remote_code)
         tokenizer = load_tokenizer(name, runtime.trust_remote_code)
@@ -153,7 +153,7 @@ class RewardModel(PreTrainedModel):
         return model, tokenizer
 
     def with_method(self, method: str, options: Mapping[str, Any]) -> Self:
-        """Another method on the same backbone. Whatever of this head fits the new one is kept."""
+        """Returns a model with another method on the same backbone. It keeps the head's weights where they fit."""
         config = copy.copy(self.config)
         earlier = config.options if find_method(method) is find_method(config.method) else {}
         config.method, config.options = method, resolve_options(method, {**earlier, **options})
@@ -172,10 +172,10 @@ class RewardModel(PreTrainedModel):
         return model.to(self.backbone.device).eval()
 
     def corrected(self, correction: Correction, **counts: int) -> Self:
-        """A model that shares this one's weights. `counts` say, for its card, what the correction was learned from."""
+        """Returns a corrected model that shares these weights. `counts` tell its card how much data corrected it."""
         model = copy.copy(self)
         model.correction = correction.after(self.correction)
-        # What was measured of this model does not hold for that one.
+        # The accuracy that was measured before the correction no longer holds.
         model.facts = {name: value for name, value in self.facts.items() if name not in ("held_out", "accuracy")}
         model.facts |= {name: self.facts.get(name, 0) + count for name, count in counts.items()}
         return model
@@ -208,7 +208,7 @@ class RewardModel(PreTrainedModel):
         self.feature_shift, self.feature_scale = self.feature_shift.to(first), self.feature_scale.to(first)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False, **kwargs: Any) -> None:
-        """Writes the whole checkpoint, or after an error nothing."""
+        """Writes the checkpoint atomically: after an error, the folder is as it was."""
         require(self.calibration, "calibrate the model before saving it")
         assert self.calibration
         with claim_model(Path(folder), overwrite, "overwrite=True"), staged(Path(folder)) as staging:
@@ -237,13 +237,13 @@ class RewardModel(PreTrainedModel):
         return (states - self.feature_shift) / self.feature_scale
 
     def forward(self, sequences: Sequence[Tokens], every_state: bool = False) -> Pass:
-        """One pass of each backbone. An ensemble's pooled states stand side by side."""
+        """Runs each backbone once. The pooled states of an ensemble's backbones are concatenated."""
         passes = [forward.run(backbone, sequences, self.config.pooling, every_state) for backbone in self.backbones]
         return passes[0]._replace(pooled=torch.cat([one.pooled for one in passes], dim=1))
 
     @torch.no_grad()
     def embed(self, sequences: Sequence[Tokens], progress: Callable[[int], object] = int) -> Tensor:
-        """[n, width] The backbone's pooled states. Each batch is laid out while a GPU works on the one before."""
+        """Returns the backbone's [n, width] pooled states. A batch that runs out of memory is split and tried again."""
         states, order = [self.feature_shift.new_empty(0, len(self.feature_shift))], []
 
         def one_pass(batch: Sequence[int]) -> Tensor:
@@ -265,7 +265,7 @@ class RewardModel(PreTrainedModel):
 
     @torch.no_grad()
     def predict(self, states: Tensor) -> Prediction:
-        """All but the part of a correction that reads the text."""
+        """Applies the head and any correction to pooled states. A correction's text features are added in `score`."""
         prediction = self.head(self.standardize(states.to(self.feature_shift.device)))
         std = None if prediction.std is None else prediction.std.cpu()
         prediction = Prediction(prediction.mean.cpu(), prediction.features.cpu(), std)
@@ -278,10 +278,10 @@ class RewardModel(PreTrainedModel):
 
         Without `responses`, each item is a whole conversation: a `Sample`, messages that end with the response, or a
         dictionary with the columns that `purm score` reads, such as `messages` and `tools`.
-        A response too long for one pass is read in windows, and gets the reward of its worst.
+        A response too long for one pass is read in windows, and gets the lowest of their rewards.
         """
         samples = as_samples(prompts, responses)
-        order = sorted(range(len(samples)), key=lambda index: samples[index].context)  # To share their prompts.
+        order = sorted(range(len(samples)), key=lambda index: samples[index].context)  # This groups them by prompt.
         groups = list(chunks((samples[index] for index in order), SCORED_AT_ONCE))
         scores, rendered = [], self.render(groups[0]) if groups else []
         for group, following in pairwise([*groups, []]):
@@ -309,7 +309,7 @@ class RewardModel(PreTrainedModel):
             first, end = end, end + len(item.windows)
             if not all(finite[first:end]):
                 raise ScoreError(f"the model gives NaN or infinity for {sample}")
-            # σ and the features are the first window's, so that more text can never lower them.
+            # σ and the features come from the first window, so that more text can never lower them.
             mean, raw_mean = min(means[first:end]), min(raw[first:end])
             sizes = item.prompt_cut, item.response_cut, sum(map(len, item.windows))
             scores.append(Score(mean, raw_mean, stds[first], features[first], *sizes))

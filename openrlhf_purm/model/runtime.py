@@ -9,7 +9,7 @@ from openrlhf_purm.model.config import SHARDED, RuntimeConfig
 
 
 def device_of(runtime: RuntimeConfig) -> torch.device:
-    """A sharded model's is the one that holds its head."""
+    """For a sharded model, this is the device that holds its head."""
     if runtime.device in ("auto", SHARDED):
         return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     try:

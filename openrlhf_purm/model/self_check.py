@@ -26,7 +26,7 @@ SAMPLES = [Sample(_PROMPT, "A pear."), Sample(_PROMPT, "One that grows here is t
 def checked(
     model: "RewardModel", name: str, stock_reward: Callable[[Sample, Tensor], float] | None = None
 ) -> Iterator[None]:
-    """Runs each sample alone through the stock model. The block then sets up our path, which must give the same."""
+    """Runs two samples through the stock model before the block, and through ours after it. They must agree."""
     try:
         sequences = [item.windows[0] for item in model.render(SAMPLES)]
     except UserError as cause:

@@ -8,7 +8,7 @@ from openrlhf_purm.errors import require
 
 
 def shard(backbone: Any) -> None:
-    """On a CPU it stays as it is."""
+    """Does nothing on a machine with no GPU."""
     if not torch.cuda.is_available():
         return
     from accelerate import dispatch_model, infer_auto_device_map
@@ -19,6 +19,6 @@ def shard(backbone: Any) -> None:
     places = infer_auto_device_map(backbone, memory, no_split_module_classes=whole)
     require(
         not {"cpu", "disk"} & set(places.values()),
-        f"the model does not fit on {torch.cuda.device_count()} GPUs. Give it more",
+        f"the model does not fit on {torch.cuda.device_count()} GPUs. Give it more, or use a smaller model",
     )
     dispatch_model(backbone, places)

@@ -1,4 +1,4 @@
-"""A few numbers that describe a response's text. A repair can learn from a few labels what each one is worth."""
+"""Simple features of a response's text, such as its repetition and length, whose weights a repair learns."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from openrlhf_purm.data.sample import Sample
 
 NAMED = ("repeated_words", "repeated_bigrams", "symbols", "log_words", "unfinished")
 BUCKETS = 512
-"""Words are counted in this many buckets, by a hash. Checkpoints hold a weight for each figure, so none may change."""
+"""Words are counted in this many buckets, by a hash. Checkpoints hold a weight for each feature, so none may change."""
 WIDTH = len(NAMED) + BUCKETS
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -23,17 +23,17 @@ _SYMBOL = re.compile(r"[^\w ]")
 
 
 def words_of(text: str) -> list[str]:
-    """In lower case. In scripts that have no spaces, each character counts as a word."""
+    """Returns the words in lower case. In scripts that have no spaces, each character counts as a word."""
     return _WORD.findall(text.lower())
 
 
 def repeated_share(items: Sequence[object]) -> float:
-    """The share of the items that came before."""
+    """Returns the share of the items that repeat an earlier item."""
     return 1 - len(set(items)) / len(items) if items else 0.0
 
 
 def text_figures(samples: Sequence[Sample]) -> Tensor:
-    """[n, WIDTH] The named figures, and then the count in each bucket over the square root of the number of words."""
+    """[n, WIDTH] The named features, and then the count in each bucket over the square root of the number of words."""
     figures = np.zeros((len(samples), WIDTH), np.float32)
     for row, sample in zip(figures, samples, strict=True):
         text = sample.response

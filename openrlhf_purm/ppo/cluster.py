@@ -13,7 +13,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import psutil
@@ -56,10 +56,8 @@ _WITHOUT_CUDA = {
 
 _PASSED_ON = (PLUGINS, "HF_HOME", "HF_HUB_OFFLINE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
-Name = TypeVar("Name", str, str | None)
 
-
-def absolute(name: Name) -> Name:
+def absolute[Name: (str, str | None)](name: Name) -> Name:
     """Makes a local path absolute, because a cluster's workers start in another folder. A hub name is unchanged."""
     return str(Path(name).resolve()) if name and Path(name).exists() else name
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from openrlhf_purm import folders
 from openrlhf_purm.errors import UserError
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from openrlhf_purm.ppo.openrlhf.job import Job
 
 log = logging.getLogger(__name__)
-
-Scorer = TypeVar("Scorer", bound=GoldConfig)
 
 
 def run_ppo(config: PPOConfig, openrlhf_flags: list[str]) -> dict[str, Any]:
@@ -99,7 +97,7 @@ def _resolved(config: PPOConfig, resuming: bool) -> PPOConfig:
     )
 
 
-def _absolute(part: Scorer) -> Scorer:
+def _absolute[Scorer: GoldConfig](part: Scorer) -> Scorer:
     return replace(part, model_name_or_path=absolute(part.model_name_or_path), prompt=absolute(part.prompt))
 
 

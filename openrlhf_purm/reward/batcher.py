@@ -3,15 +3,12 @@
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from openrlhf_purm.chunks import by_halves
 
-In = TypeVar("In")
-Out = TypeVar("Out")
 
-
-class Batcher(Generic[In, Out]):
+class Batcher[In, Out]:
     """Batches the requests that arrived while the previous batch ran. A request never waits for a batch to fill.
 
     Waiting requests whose first items have the same `key` are batched together, whatever their order of arrival.

@@ -1,13 +1,12 @@
 """The bodies of requests: OpenRLHF's for /get_reward, and vLLM's for /classify."""
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from openrlhf_purm.errors import UserError, require
 
-T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A list whose validation stops at the first error, so that a million invalid items do not give a million errors."""
 Conversation = Items[dict[str, Any]]

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.data.queries import QueryParser
@@ -29,7 +29,6 @@ from openrlhf_purm.serving.state_file import StateFile
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 PART = 128
 """A large request is scored this many samples at a time, so that it can be cancelled and does not block others."""
@@ -167,12 +166,12 @@ class RewardService:
         return reward
 
 
-async def _soon(slow: bool, function: Callable[..., T], *arguments: Any) -> T:
+async def _soon[T](slow: bool, function: Callable[..., T], *arguments: Any) -> T:
     """Runs slow work in a thread, so that the server stays responsive. Quick work runs directly, which costs less."""
     return await asyncio.to_thread(function, *arguments) if slow else function(*arguments)
 
 
-async def _in_parts(batcher: Callable[[Sequence[Sample]], Awaitable[list[T]]], samples: list[Sample]) -> list[T]:
+async def _in_parts[T](batcher: Callable[[Sequence[Sample]], Awaitable[list[T]]], samples: list[Sample]) -> list[T]:
     found: dict[int, T] = {}
     for part in chunks(sorted(range(len(samples)), key=lambda index: samples[index].context), PART):
         found.update(zip(part, await batcher([samples[index] for index in part]), strict=True))

@@ -1,4 +1,4 @@
-"""Gives a trained model its reference population, and with it an uncertainty."""
+"""Calibration: computes the statistics of the training samples that a reward's scale and uncertainty come from."""
 
 import logging
 from typing import Any
@@ -29,7 +29,7 @@ def calibrate_on(model: RewardModel, source: PairSource, most_pairs: int) -> Non
 
 
 def record_data(model: RewardModel, states: PairStates, use: str, source: PairSource, pairs: int) -> None:
-    """For the model's card."""
+    """Records the data, and the accuracy on it, for the model's card."""
     accuracy = float((states.log_probs(model).exp() > 0.5).float().mean())
     data = {"use_of_data": use, "data": list(map(public_name, source.names)), "pairs": pairs, "accuracy": accuracy}
     model.facts = model.facts | data
@@ -46,7 +46,7 @@ def fit_calibration(model: RewardModel, states: PairStates) -> None:
 
 
 def finish(model: RewardModel, states: PairStates) -> None:
-    """Ends a training: the head sees its samples once more, and is then calibrated on them."""
+    """Lets the head compute any final statistics from the training samples, and then calibrates the model on them."""
     with torch.no_grad():
         model.head.finish(model.standardize(states.states.to(model.device)))
     fit_calibration(model, states)

@@ -13,7 +13,7 @@ from openrlhf_purm.model.config import Dtype, TwoOutputs
 @dataclass(frozen=True)
 class BackboneConfig:
     model_name_or_path: str
-    """A transformers decoder or encoder, or a reward model to go on training."""
+    """A transformers decoder or encoder, or a reward model to continue training."""
     gradient_checkpointing_enable: bool = False
     """Recompute activations to save memory. It is turned on if the training would not fit without it."""
     gradient_checkpointing_reentrant: bool = False
@@ -21,7 +21,7 @@ class BackboneConfig:
     loss_type: Literal["sigmoid", "logexp"] = "sigmoid"
     """Accepted for OpenRLHF's scripts. Its two losses are the same function."""
     two_outputs: TwoOutputs | None = None
-    """To go on from a classifier with two outputs: how they make a reward, as for `purm calibrate`."""
+    """If the model is a classifier with two outputs, how they give a reward. See `purm calibrate --help`."""
     margin_loss_enable: bool = False
     """OpenRLHF's name for --rm.method margin."""
 
@@ -29,8 +29,8 @@ class BackboneConfig:
 @dataclass(frozen=True)
 class MethodConfig:
     method: str | None = None
-    """purm (the default, unless the model has a head already), bnrm, bt, margin, label-smoothing, ensemble, heads,
-    brme, rrm, inform, grm, grm-bnrm, or a plugin's."""
+    """The training method: purm, bnrm, bt, margin, label-smoothing, ensemble, heads, brme, rrm, inform, grm, grm-bnrm,
+    or one from a plugin. The default is purm, or the model's own method if it is already a reward model."""
     options: dict[str, str] = field(default_factory=dict)
     """The method's own settings, as in: --rm.options factors 256 eta 1e-4"""
     freeze_backbone: bool = False
@@ -46,13 +46,13 @@ class MethodConfig:
 @dataclass(frozen=True)
 class LoopConfig:
     max_epochs: int | None = None
-    """Passes over the data: by default 1, or with a frozen backbone as many as suit held-out prompts best."""
+    """The number of epochs. The default is 1, but with a frozen backbone cross-validation chooses it."""
     batch_size: int = 128
-    """Pairs in one optimizer step, over all ranks."""
+    """The number of pairs in one optimizer step, summed over all ranks."""
     micro_batch_size: int | None = None
     """The most pairs in one forward pass. By default only --train.batch_tokens limits it."""
     batch_tokens: int | None = None
-    """The most tokens in one forward pass: by default 1,024 on a CPU, and on a GPU up to 16,384, as fits."""
+    """The most tokens in one forward pass: by default 1,024 on a CPU, and on a GPU the most that fit, up to 16,384."""
     seed: int = 42
     """Seeds the head, the data order and label flipping."""
     full_determinism_enable: bool = False
@@ -68,9 +68,9 @@ class AdamConfig:
     lr: float | None = None
     """The learning rate: by default 9e-6, or with a frozen backbone the method's own."""
     betas: tuple[float, float] = (0.9, 0.95)
-    """The decay rates of the two moments."""
+    """Adam's β₁ and β₂."""
     eps: float = 1e-8
-    """Added to the denominator."""
+    """Adam's ε."""
     weight_decay: float = 0.0
     """Decoupled weight decay."""
 
@@ -93,9 +93,9 @@ class LoraConfig:
 @dataclass(frozen=True)
 class EngineConfig:
     param_dtype: Dtype = "auto"
-    """The type that the backbone computes in. auto is bf16 on a GPU and fp32 on a CPU."""
+    """The data type that the backbone computes in. `auto` is bf16 on a GPU and fp32 on a CPU."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
-    """What DeepSpeed shards: by default 2, or 3 if that does not fit."""
+    """DeepSpeed's ZeRO stage: by default 2, or 3 if that does not fit."""
     adam_offload: bool = False
     """Keep the optimizer's state in CPU memory."""
     overlap_comm: bool = False
@@ -107,7 +107,7 @@ class EngineConfig:
     packing_samples: bool = False
     """Accepted for OpenRLHF's scripts. Samples are always packed where that is exact."""
     attn_implementation: str | None = None
-    """transformers' attention, for a backbone that cannot be packed."""
+    """The attention implementation of transformers to use, if the backbone cannot take packed samples."""
     value_head_prefix: Literal["score"] = "score"
     """Accepted for OpenRLHF's scripts. It is the head's name after `purm export`."""
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -120,13 +120,13 @@ class CheckpointConfig:
     overwrite: bool = False
     """Replace an earlier model or run."""
     save_steps: int = -1
-    """Save a state to resume from every so many steps."""
+    """Save a checkpoint to resume from at this interval of steps. -1 saves none."""
     path: Path | None = None
-    """Where those states go: by default `checkpoints` in the output folder."""
+    """The folder for those checkpoints: by default `checkpoints` in the output folder."""
     max_num: int = 3
-    """How many of them to keep."""
+    """The number of checkpoints to keep."""
     load_enable: bool = False
-    """Resume from the latest of them, if there is one."""
+    """Resume from the latest checkpoint, if there is one."""
 
     @property
     def states(self) -> Path:
@@ -138,9 +138,9 @@ class EvalConfig:
     dataset: str | None = None
     """Held-out pairs, evaluated after training."""
     split: str = "train"
-    """Their split, for a hub data set."""
+    """The split of --eval.dataset, if it is a hub data set."""
     steps: int = -1
-    """Also log their loss every so many steps of fine-tuning."""
+    """During fine-tuning, also log the loss on --eval.dataset at this interval of steps."""
     hold_out: float = 0.1
     """Without --eval.dataset, fine-tuning sets this share of the prompts aside, up to 1,000 pairs, to measure the model
     on. A frozen backbone's head is cross-validated instead, and loses no pairs. 0 does neither."""
@@ -158,19 +158,19 @@ class WandbConfig:
     key: str | None = field(default=None, repr=False)
     """Log to Weights & Biases with this key, or with `True` as whoever is logged in."""
     org: str | None = None
-    """The entity."""
+    """The W&B entity (a user or a team)."""
     group: str | None = None
-    """The run's group."""
+    """The W&B group of the run."""
     project: str = "openrlhf_train_rm"
-    """The project."""
+    """The W&B project."""
     run_name: str | None = None
-    """The run's name."""
+    """The name of the run in W&B."""
 
 
 @dataclass(frozen=True)
 class LoggerConfig:
     logging_steps: int = 10
-    """Log the loss every so many steps of fine-tuning."""
+    """During fine-tuning, log the loss at this interval of steps."""
     tensorboard_dir: Path | None = None
     """Log to TensorBoard in this folder."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
@@ -199,7 +199,7 @@ class TrainConfig:
     lr_warmup_ratio: float = 0.03
     """The share of steps spent warming up."""
     min_lr_ratio: float = 0.1
-    """Where the cosine ends, as a share of the learning rate."""
+    """The final learning rate of the cosine schedule, as a share of the peak rate."""
     max_norm: float = 1.0
     """Clip the gradient to this norm."""
     local_rank: int = -1

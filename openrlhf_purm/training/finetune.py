@@ -39,7 +39,7 @@ class PairTrainer(Trainer):
     micro_batch_size: int | None = None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Rows], num_items_in_batch: None = None) -> Tensor:
-        """A step that runs out of memory starts again in smaller passes. Ranks could not agree on that in time."""
+        """Repeats a step in smaller passes if it runs out of memory. Not under DeepSpeed, whose ranks would hang."""
         while True:
             passes = self._passes(model, inputs["rows"])
             try:
@@ -72,7 +72,7 @@ class PairTrainer(Trainer):
         parts = even_parts([_tokens(row, packed) for row in rows], model.token_budget, self.micro_batch_size)
         groups = [rows[part] for part in parts]
         passes: list[dict[str, Any]] = [{"rows": group, "weight": len(group) / len(rows)} for group in groups]
-        # ZeRO reduces in every pass, so a rank with fewer passes than the others adds weightless ones.
+        # ZeRO communicates in every pass, so a rank with fewer passes than the others adds some with a weight of 0.
         most = int(self.accelerator.gather(torch.tensor([len(passes)], device=self.args.device)).max())
         passes += [{"rows": groups[-1][-1:], "weight": 0.0}] * (most - len(passes))
         return (
@@ -123,7 +123,7 @@ class Pauser(TrainerCallback):
 
 
 def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) -> dict[str, Tensor] | None:
-    """Trains `model` in place. Under DeepSpeed, which owns the weights from then on, rank 0 gets them back whole."""
+    """Trains `model` in place. DeepSpeed may shard its weights, so then the gathered ones are returned on rank 0."""
     for backbone in model.backbones if config.model.gradient_checkpointing_enable else ():
         recompute_layers(backbone, config.model.gradient_checkpointing_reentrant)
     steps = (config.train.max_epochs or 1) * ceil(len(data) / config.train.batch_size)
@@ -176,7 +176,7 @@ def add_adapters(model: RewardModel, lora: LoraConfig) -> list[Any]:
 
 
 def recompute_layers(backbone: Any, reentrant: bool) -> None:
-    """Gradient checkpointing. A layer is run again in the backward pass, and must save the same tensors both times."""
+    """Turns on gradient checkpointing. The recomputation must use the same kernels, to save the same tensors."""
     same_kernels = {} if reentrant else {"context_fn": lambda: (nullcontext(), fast_linears(backbone))}
     backbone.gradient_checkpointing_enable({"use_reentrant": reentrant} | same_kernels)
     backbone.enable_input_require_grads()

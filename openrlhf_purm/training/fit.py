@@ -117,7 +117,7 @@ def _finetuned(model: RewardModel, data: Any, config: TrainConfig, source: PairS
 def _taught(
     model: RewardModel, method: str, data: Any, config: TrainConfig, source: PairSource
 ) -> tuple[RewardModel, Any, TrainConfig]:
-    """Trains the teacher into the output folder. The student starts from its backbone, with its p as each target."""
+    """Trains the teacher. The student starts from its backbone, and has its preference probabilities as targets."""
     folder = config.ckpt.output_dir / "teacher"
     if not (config.ckpt.load_enable and (folder / CONFIG_FILE).exists()):
         checkpoints = replace(config.ckpt, output_dir=folder, path=config.ckpt.states / "teacher")

@@ -21,16 +21,16 @@ from openrlhf_purm.training.states import PairStates
 log = logging.getLogger(__name__)
 
 FOLDS, ENOUGH_PROMPTS = 5, 200
-"""A fifth of the prompts is held out. Where that is too few to judge by, other fifths take turns."""
+"""A fifth of the prompts is held out. If that is fewer than ENOUGH_PROMPTS, more folds are used."""
 CHECK_EVERY, PATIENCE = 10, 10
 MAX_EPOCHS, MAX_STEPS = 20, 400
-"""A trial ends at the later of the two."""
+"""Cross-validation stops after this many epochs or this many steps, whichever is later."""
 
 
 def fit_head(
     model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig, cross_validate: bool = False
 ) -> HeldOut | None:
-    """Fits the head to all the pairs. Unless the epochs are given, a trial on held-out prompts finds how long for.
+    """Fits the head to all the pairs. By default, cross-validation chooses the number of steps.
 
     With `cross_validate`, it returns how copies of the head did on prompts that they had not seen.
     """
@@ -73,7 +73,7 @@ def _trial(model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamCon
 def _cross_validation(
     model: RewardModel, data: PairStates, loop: LoopConfig, adam: AdamConfig, every: int
 ) -> Iterator[HeldOut]:
-    """Trains a copy of the head for each fold, and yields their held-out results `every` so many steps."""
+    """Trains a copy of the head for each fold, and yields their held-out results after each `every` steps."""
     groups = data.columns["group"]
     groups = groups if len(groups.unique()) >= FOLDS else torch.arange(len(data))
     distinct = groups.unique()

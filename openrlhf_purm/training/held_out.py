@@ -9,16 +9,16 @@ from openrlhf_purm import metrics
 from openrlhf_purm.training.states import PairStates
 
 FEWEST_PAIRS, MOST_HELD = 200, 1000
-"""With fewer pairs than the first, all are needed for training, and a tenth of them would show nothing."""
+"""Nothing is held out of fewer than FEWEST_PAIRS, since a tenth of them would be too few to measure anything."""
 
 
 class HeldOut(NamedTuple):
     data: PairStates
     log_probs: Tensor
-    """[m] Of each label, from a model that did not train on its prompt."""
+    """[m] The log-probability of each label, from a model that did not train on its prompt."""
 
     def figures(self, source: str) -> dict[str, Any]:
-        """For the model's card."""
+        """Returns the accuracy and its interval, for the model's card."""
         lengths, correct = self.data.lengths[self.data.pairs], metrics.wins(self.log_probs.exp() - 0.5)
         found = metrics.accuracy(correct, metrics.wins(lengths[:, 0] - lengths[:, 1]), self.data.columns["group"])
         return {"data": source} | {name: list(one) if isinstance(one, tuple) else one for name, one in found.items()}

@@ -50,7 +50,7 @@ def join() -> None:
 def start_ranks(count: int, argv: list[str]) -> int:
     """Runs `purm train` in a process for each GPU of this machine, and returns the first failure's exit status, or 0.
 
-    They meet through a file and talk over loopback, where a launcher would open a port to the network.
+    The ranks find each other through a file and communicate over loopback, so no port is open to the network.
     """
     command = [sys.executable, "-m", "openrlhf_purm.cli.train_rm", *argv]
     with TemporaryDirectory() as folder, ExitStack() as stack:
@@ -78,7 +78,7 @@ def share_weights(model: torch.nn.Module) -> None:
 
 
 def count_ranks(state: Any) -> None:
-    """accelerate takes DeepSpeed's CPU ranks for one process each, and would give them all the same data."""
+    """Tells accelerate the ranks. On a CPU it sees each as a lone process, and would give them all the same data."""
     if launched():
         state.num_processes, state.process_index = ranks(), rank()
         state.local_process_index = int(os.environ["LOCAL_RANK"])

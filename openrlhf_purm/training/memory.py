@@ -25,9 +25,9 @@ ADVISED_RANK = 32
 
 class Layout(NamedTuple):
     config: TrainConfig
-    """With the sharding, checkpointing and tokens in a pass filled in."""
+    """The config, with the ZeRO stage, gradient checkpointing and the tokens in a pass filled in."""
     ranks: int
-    """0 for one process with no DeepSpeed."""
+    """The number of DeepSpeed ranks, or 0 to train in this process without DeepSpeed."""
     phases: Phases
 
     def summary(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 
 
 def lay_out(config: TrainConfig) -> Layout | None:
-    """None where there is no GPU to plan for, or the model's memory cannot be worked out."""
+    """Chooses settings that fit. Returns None if there is no GPU, or the model's memory cannot be estimated."""
     if not (gpus := Gpus.find(config.plan, config.dry_run)):
         return None
     require(
@@ -63,7 +63,7 @@ def lay_out(config: TrainConfig) -> Layout | None:
 
 
 def _best(config: TrainConfig, gpus: Gpus) -> Layout:
-    """The fastest that leaves room to spare, or else the smallest."""
+    """Returns the fastest layout that leaves memory to spare or, if there is none, the one that needs the least."""
     tried = []
     for layout in _layouts(config, gpus):
         if gpus.hold(layout.phases):
@@ -73,7 +73,7 @@ def _best(config: TrainConfig, gpus: Gpus) -> Layout:
 
 
 def _layouts(config: TrainConfig, gpus: Gpus) -> Iterator[Layout]:
-    """From the fastest to the smallest. What the user gave is never changed."""
+    """Yields the possible layouts, fastest first. A setting that the user gave is the same in all of them."""
     ds, frozen = config.ds, config.rm.freeze_backbone
     count = launch.ranks() if launch.launched() and not config.dry_run else gpus.total
     ranks = max(n for n in range(1, count + 1) if config.train.batch_size % n == 0)
@@ -104,7 +104,7 @@ def _cure(config: TrainConfig, gpus: Gpus) -> str | None:
 
 
 def peaks(config: TrainConfig, ranks: int) -> dict[str, float]:
-    """The bytes of tensors on one device."""
+    """Returns the peak bytes of tensors on one device, in each phase."""
     name, rank, exact = config.model.model_name_or_path, config.ds.lora.rank, config.ds.param_dtype == "fp32"
     model, saved = Footprint(name, torch.float32 if exact else torch.bfloat16), read_config(name)
     method = config.rm.method or saved.get("method", "purm")

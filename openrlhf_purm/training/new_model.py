@@ -1,4 +1,4 @@
-"""The model that training starts from: a new head on a backbone, or a reward model to go on with."""
+"""The model that training starts from: a new head on a backbone, or a reward model to continue training."""
 
 import logging
 from typing import Any

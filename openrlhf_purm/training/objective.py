@@ -30,7 +30,7 @@ class Others(NamedTuple):
 
 
 class Objective(nn.Module):
-    """The loss of some rows, weighted. Not being a transformers model, it is saved as plain weights."""
+    """Computes the weighted loss of some pairs. It is a plain module, so the Trainer saves only its weights."""
 
     def __init__(self, model: RewardModel, name: str) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Objective(nn.Module):
         self.language = _language_loss(model, name) if uses_language_loss(model.config.method) else None
 
     def forward(self, rows: Rows, weight: float | None, others: Others | None = None) -> dict[str, Tensor]:
-        """With no `weight` it gives only the rows' states. With `others` the head's loss is the whole step's."""
+        """Without a `weight` it returns only the hidden states. With `others`, the loss covers the whole step."""
         model = self.model
         with fast_linears(model.backbone):
             result: Pass = model([row[side] for row in rows for side in _SIDES], every_state=bool(self.language))

@@ -1,4 +1,4 @@
-"""The states that a training leaves, and what a new one may do with them."""
+"""Decides whether the checkpoints of an earlier training are resumed, replaced or left alone."""
 
 import json
 import shutil
@@ -14,9 +14,9 @@ SAVED = "saved"
 
 
 def may_resume(config: TrainConfig, fingerprints: dict[str, str] | None = None) -> bool:
-    """Another run's states are refused, unless the user gave them up. Changes nothing.
+    """Returns whether to resume. Checkpoints of another run are an error, unless --ckpt.overwrite is given.
 
-    `fingerprints` are of the data and the model, by what to call them, once those have loaded.
+    `fingerprints` holds the hashes of the data and the model once they have loaded, keyed by their names in an error.
     """
     ckpt, settings = config.ckpt, _settings(config) | (fingerprints or {})
     if not _states(ckpt):
@@ -49,7 +49,7 @@ def begin(config: TrainConfig, fingerprints: dict[str, str]) -> bool:
 
 
 def share_held_out(config: TrainConfig) -> float:
-    """A resumed training keeps its own. One that began before pairs were held out has none."""
+    """Returns the share of prompts to hold out. A resumed training keeps the share that it recorded, if any."""
     record = config.ckpt.states / _RECORD
     return float(read_json(record).get("eval.hold_out", 0)) if config.ckpt.load_enable else config.eval.share
 

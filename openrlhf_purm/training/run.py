@@ -24,7 +24,7 @@ def train(config: TrainConfig) -> RewardModel | None:
 
 
 def check(config: TrainConfig) -> None:
-    """Finds what mistakes it can before a large model has loaded."""
+    """Checks the flags and the first row of each file, so that mistakes show before a large model has loaded."""
     launched, frozen = launch.launched(), config.rm.freeze_backbone
     require(not (frozen and launched), "--rm.freeze_backbone runs in one process: start it with `purm train`")
     has_gpu = torch.cuda.is_available() or config.plan.given

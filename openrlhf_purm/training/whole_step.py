@@ -1,4 +1,4 @@
-"""For a loss that looks at several pairs at once, such as a correlation, which a split into passes would change."""
+"""Keeps a loss over several pairs, such as a correlation, exact when a step is split into several passes."""
 
 import copy
 
