@@ -28,6 +28,10 @@ SHAPES = {
     # With sliding windows.
     "gemma3-270m": _shape("gemma3_text", 640, 2048, 18, 4, 1, vocab_size=262_144, sliding_window=512),
     "gemma3-1b": _shape("gemma3_text", 1152, 6912, 26, 4, 1, vocab_size=262_144, sliding_window=512),
+    # A hybrid with linear attention.
+    "small-hybrid": _shape(
+        "qwen3_5_text", 512, 1792, 12, 4, 1, vocab_size=32_000, linear_num_key_heads=4, linear_num_value_heads=4
+    ),
     # Mixtures of experts. The first is the first 4 of Qwen3-30B-A3B's 48 layers, and the second is a CPU's size.
     "qwen3-moe-4-layers": _shape("qwen3_moe", 2048, 6144, 4, 32, 4, vocab_size=151_936, head_dim=128),
     "small-moe": _shape("qwen3_moe", 512, 1536, 12, 8, 2, vocab_size=32_000, num_experts=32, moe_intermediate_size=256),

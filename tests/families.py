@@ -44,7 +44,9 @@ OWN = {
     "mistral4": _LATENT | {"head_dim": None},
     "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "t5": {"decoder_start_token_id": 1},
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text"), _HYBRID),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"), _HYBRID),
+    "granitemoehybrid": _HYBRID | {"mamba_n_heads": 4, "mamba_chunk_size": 8, "mamba_d_state": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "funnel": {"block_sizes": [1, 1], "num_hidden_layers": None, "architectures": ["FunnelBaseModel"]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -57,7 +59,7 @@ OWN = {
     "xlnet": {"max_position_embeddings": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "attn_layer_period": 1, "attn_layer_offset": 0},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "chunk_size": 8, "mamba_d_state": 8},
 }
 
 

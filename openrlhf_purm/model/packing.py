@@ -60,7 +60,7 @@ class Packing:
     def of(cls, sequences: Sequence[Tokens], device: torch.device) -> Self:
         ids: Tokens = []
         spans, found, path = [], {}, np.empty(0, dtype=np.int64)
-        for index, shared in _walk(sequences):
+        for index, shared in walk(sequences):
             new = sequences[index][shared:]
             found[index] = path = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + len(new))])
             ids += new
@@ -78,7 +78,7 @@ def packed_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[in
     """Groups the sequences' indices into batches that each pack into about `budget` tokens."""
     batch: list[int] = []
     tokens = keys = 0
-    for index, shared in _walk(sequences):
+    for index, shared in walk(sequences):
         length = len(sequences[index])
         # A new batch has to compute the shared prefix again. So a batch may grow to twice the budget while it waits for
         # a sequence that shares less than a quarter of its tokens. Each span copies its keys, so they are limited too.
@@ -93,7 +93,7 @@ def packed_batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[in
         yield batch
 
 
-def _walk(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
+def walk(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
     """Each index in sorted order, with the number of tokens that its sequence shares with the one before."""
     previous: Tokens = []
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):

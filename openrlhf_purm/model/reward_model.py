@@ -26,7 +26,7 @@ from openrlhf_purm.errors import ScoreError, require
 from openrlhf_purm.folders import CALIBRATION_FILE, CORRECTION_FILE, claim_model
 from openrlhf_purm.methods import build_method, find_method, resolve_options
 from openrlhf_purm.methods.base import Prediction
-from openrlhf_purm.model import card, checkpoint, forward, importing, self_check
+from openrlhf_purm.model import card, checkpoint, forward, importing, prefix_cache, self_check
 from openrlhf_purm.model.attention import send
 from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, state_width, text_model
 from openrlhf_purm.model.checkpoint import RewardModelConfig
@@ -195,6 +195,7 @@ class RewardModel(PreTrainedModel):
         with self_check.checked(self, name, stock_reward):
             for backbone in self.backbones:
                 pack_if_exact(backbone, self.config.pooling)
+                prefix_cache.enable_if_exact(backbone, self.config.pooling)
                 if backbone.device.type == "cuda":
                     fuse_norms(backbone)
         for backbone in self.backbones if runtime.compile else ():
@@ -247,10 +248,13 @@ class RewardModel(PreTrainedModel):
         states, order = [self.feature_shift.new_empty(0, len(self.feature_shift))], []
 
         def one_pass(batch: Sequence[int]) -> Tensor:
+            part = [sequences[index] for index in batch]
             with fast_linears(self.backbone):
-                return self([sequences[index] for index in batch]).pooled.to(states[0].device)
+                if prefix_cache.is_worthwhile(self.backbone, part, self.token_budget):
+                    return torch.cat([prefix_cache.pooled(one, part) for one in self.backbones], 1).to(states[0].device)
+                return self(part).pooled.to(states[0].device)
 
-        for batch in forward.batches(self.backbone, sequences, self.token_budget):
+        for batch in prefix_cache.batches(self.backbone, sequences, self.token_budget):
             for part, pooled in by_halves(one_pass, batch, catching=torch.OutOfMemoryError):
                 if isinstance(pooled, Exception):
                     raise ScoreError(f"out of memory on one sample of {len(sequences[batch[part][0]]):,} tokens")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from openrlhf_purm.errors import UserError, require
 
-Items = Annotated[list[T], Field(fail_fast=True)]
+type Items[T] = Annotated[list[T], Field(fail_fast=True)]
 """A list whose validation stops at the first error, so that a million invalid items do not give a million errors."""
 Conversation = Items[dict[str, Any]]
 
