@@ -66,7 +66,8 @@ def pooled(backbone: Any, sequences: Sequence[Tokens]) -> Tensor:
     """Returns each sequence's last hidden state in fp32. Padding is on the right, where it needs no mask."""
     device, shared = backbone.device, _shared(sequences)
     cache = backbone(torch.tensor([sequences[0][:shared]], device=device), use_cache=True).past_key_values
-    similar, found = defaultdict(list), {}  # Endings within a factor of two in length share a pass.
+    found: dict[int, Tensor] = {}
+    similar = defaultdict(list)  # Endings within a factor of two in length share a pass.
     for index, ids in enumerate(sequences):
         similar[max(len(ids) - shared, 16).bit_length()].append(index)
     for members in similar.values():
