@@ -72,6 +72,8 @@ def planned(folder: Path = RESULTS) -> Iterator[tuple[str, str, int]]:
     for arms in tried.values():
         best = max(arms, key=lambda arm: final_gold(read(HELD_OUT, arm, TUNING_SEED, folder)))
         yield from ((HELD_OUT, best, seed) for seed in SEEDS)
+    # The tuning seed's best β collapses with the fresh seeds, so it alone would be too weak a baseline.
+    yield from ((HELD_OUT, "KL 0.1", seed) for seed in SEEDS)
 
 
 def read(task: str, arm: str, seed: int, folder: Path = RESULTS) -> dict[str, list[Any]]:

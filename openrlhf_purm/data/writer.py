@@ -27,7 +27,14 @@ hidden state of an arbitrary last token, which it was never trained on."""
 SLOT = "Zq0slot0qZ"
 """A placeholder for finding what a template writes around a text. No template changes or escapes letters and digits."""
 
-_FIXED_DAY = date(2024, 7, 26)  # Some templates write today's date, which would change every score overnight.
+_DATE_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBdDeFHIjmMpSTyYzZ"]
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace({code!r}, {date(2024, 7, 26).strftime(code)!r})" for code in _DATE_CODES)
+    + " }}{% endmacro %}\n"
+)
+"""Some templates write today's date, which would change every score overnight. This gives them a fixed day. It is a
+macro because newer releases of transformers pass no Python function to a template."""
 _STRUCTURE = ("role", "type", "required")
 """Fields whose values control a template's logic, so they are not replaced with markers."""
 _ESSENTIAL = (
@@ -147,8 +154,10 @@ class Writer:
             if self._in_parts:
                 message = message | {"content": [{"type": "text", "text": message["content"]}]}
             messages.append(message)
-        usual = {"add_generation_prompt": True} if self.for_policy else {"strftime_now": _FIXED_DAY.strftime}
         try:
+            template = self.tokenizer.get_chat_template(tools=conversation.tools or None)
+            clock = _FIXED_CLOCK * ("strftime_now" in template)
+            usual = {"add_generation_prompt": True} if self.for_policy else {"chat_template": clock + template}
             return self.tokenizer.apply_chat_template(
                 messages, tools=conversation.tools or None, tokenize=False, **usual | settings
             )
