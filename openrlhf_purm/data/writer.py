@@ -155,14 +155,15 @@ class Writer:
                 message = message | {"content": [{"type": "text", "text": message["content"]}]}
             messages.append(message)
         try:
-            template = self.tokenizer.get_chat_template(tools=conversation.tools or None)
-            clock = _FIXED_CLOCK * ("strftime_now" in template)
-            usual = {"add_generation_prompt": True} if self.for_policy else {"chat_template": clock + template}
-            return self.tokenizer.apply_chat_template(
-                messages, tools=conversation.tools or None, tokenize=False, **usual | settings
-            )
+            tools = conversation.tools or None
+            usual = {"add_generation_prompt": True} if self.for_policy else {"chat_template": self._undated(tools)}
+            return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **usual | settings)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Unwritable(first_line(error)) from error
+
+    def _undated(self, tools: list[Fields] | None) -> str:
+        template = self.tokenizer.get_chat_template(tools=tools)
+        return _FIXED_CLOCK * ("strftime_now" in template) + template
 
 
 def _as_fields(message: Message) -> Fields:
