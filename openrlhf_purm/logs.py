@@ -17,3 +17,5 @@ def log_to_stderr() -> None:
     logger = logging.getLogger("openrlhf_purm")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    # Saving any model imports DeepSpeed, which would warn every user of a laptop that there is no GPU.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from openrlhf_purm.reward.run_log import RunLog
-from tests.helpers import ROOT, call, launcher_environment, preference_rows, server, train_rm, write_jsonl
+from tests.helpers import ROOT, call, launcher_environment, preference_rows, server, shell, train_rm, write_jsonl
 from tests.ppo_helpers import PROMPTS, SMALL, Watched
 
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -73,6 +73,31 @@ def test_the_commands_of_a_page(page, folder):
                 subprocess.run(["deepspeed", *environment["LAUNCH_FLAGS"].split(), *rest], env=environment, check=True)
             case _:
                 assert_exists(words)
+
+
+@pytest.mark.long
+def test_the_tutorial(tmp_path, monkeypatch):
+    """Its commands as written, but for the number of pairs and steps. What they print has the lines that it shows."""
+    monkeypatch.chdir(tmp_path)
+    smaller = {
+        "demo": "--pairs 128 --steps 2",
+        "audit": "--samples 8",
+        "ppo": "--ckpt.save_steps 1",
+        "export": "--step 2",
+    }
+    printed = ""
+    for _, command, *flags in commands(TUTORIAL):
+        done = shell(f"{command} {shlex.join(flags)} {smaller.get(command, '')}")
+        assert done.returncode == 0, done.stderr[-3000:]
+        printed += done.stdout + done.stderr
+
+    def form(text):
+        return re.sub(r"-?\d[\d,.]*|\b(ok|weak|fooled)\b|\s", "", text)
+
+    for line in "".join(blocks(TUTORIAL, "text")).splitlines():
+        assert line == "..." or form(line) in form(printed), line
+    for policy in ("run/best", "judged/best", "run-step-2"):
+        assert (tmp_path / policy / "model.safetensors").exists()
 
 
 def run_ppo(flags, folder):

@@ -50,7 +50,7 @@ def fit(config: TrainConfig, source: PairSource) -> RewardModel | None:
         config = replace(config, ds=replace(config.ds, param_dtype="fp32"))
     model, tally, base = new_model(config), Tally(), config.model.model_name_or_path
     method, frozen = model.config.method, config.rm.freeze_backbone
-    log.info(f"{method} on {'frozen ' * frozen}{base}")
+    log.info(f"training the method {method} on {'frozen ' * frozen}{base}")
     if frozen and uses_language_loss(method):
         log.info("GRM's loss acts on the backbone, so on a frozen one it does nothing")
     pairs = model.head.augment(source.read(tally), random.Random(config.train.seed))
