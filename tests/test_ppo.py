@@ -109,7 +109,7 @@ def test_a_judge_repairs_the_reward_as_the_run_goes_and_may_fail(base, purm, tmp
         "def score(samples):\n    1 / (next(calls) - 2)\n    return [sample.response.count('e') for sample in samples]"
     )
     line = f"{base} --ckpt.output_dir {out} --algo.advantage.estimator rloo --judge.model_name_or_path {judge}"
-    line += " --judge.pairs 3 --judge.budget 20 --train.num_episodes 5 --ckpt.save_steps 5"
+    line += " --judge.pairs 3 --judge.budget 20 --train.num_episodes 5 --ckpt.save_steps 1"
     command, log = Watched(line, tmp_path / "log").succeeded(), RunLog(out)
     labels = list(log.labels)
     for row in labels:

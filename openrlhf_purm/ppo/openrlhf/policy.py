@@ -12,6 +12,7 @@ from openrlhf.trainer.ray.launcher import ReferenceModelActor
 from openrlhf.trainer.ray.ppo_actor import PolicyModelActor
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from openrlhf_purm.chunks import chunks
 from openrlhf_purm.disk import staged
@@ -40,6 +41,12 @@ class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[name-de
         for weights in chunks(merged_weights(model), LAYERS_AT_ONCE):
             with patch.object(model, "named_parameters", return_value=weights):
                 super().broadcast_to_vllm()
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Copies the penalty's tensors first. Ray delivers them in one buffer, where an empty tensor has the same
+        address as the next one, and torch refuses to save two data types at one address."""
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+        super().save_checkpoint(*args, **kwargs)
 
     def save_model(self) -> None:
         """Saves the final policy atomically. OpenRLHF would overwrite an earlier final policy in place."""
