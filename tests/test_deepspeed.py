@@ -56,6 +56,9 @@ def test_two_ranks_give_the_curve_and_the_model_of_one_process(
     torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
     scores = [means(RewardModel.from_pretrained(folder), PROMPTS, RESPONSES) for folder in (one, two)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-2)
+    calibrations = [vars(RewardModel.from_pretrained(folder).calibration) for folder in (one, two)]
+    for name in ("centre", "reward_mean", "reward_std", "typical_posterior"):
+        torch.testing.assert_close(calibrations[1][name], calibrations[0][name], atol=2e-3, rtol=2e-3)
 
 
 def test_purm_train_starts_a_rank_for_each_gpu_and_they_calibrate_as_one(chat_backbone, pairs_file, tmp_path, capfd):

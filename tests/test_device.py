@@ -80,6 +80,16 @@ def test_training_under_autocast_with_gradient_checkpointing(model_type, lora):
     assert error(found, expected) < 0.03 and error(*gradients) < 0.06
 
 
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="It needs a GPU.")
+def test_a_streamed_model_gives_the_same_scores_and_leaves_its_layers_on_the_cpu(tmp_path):
+    save_model(tmp_path, "llama", byte_tokenizer())
+    whole, streamed = (
+        RewardModel.from_pretrained(tmp_path, runtime=RuntimeConfig(one)) for one in ("auto", "streamed")
+    )
+    assert torch.equal(streamed.embed(rollouts()), whole.embed(rollouts()))
+    assert {weight.device.type for weight in forward.layers(streamed.backbone).parameters()} == {"cpu"}
+
+
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="It needs a GPU. test_families.py compares the families on a CPU.")
 @pytest.mark.parametrize("family", MOST_USED)
 @torch.no_grad()

@@ -103,6 +103,16 @@ def test_training_fits(gpus, models, tmp_path):
         assert (plan["deepspeed_ranks"], plan["adam_offload"]) == (gpus, gpus == 1)
 
 
+def test_a_reward_model_too_large_for_one_gpu_fits_under_zero_3(chat_backbone, pairs_file, tmp_path_factory):
+    folder = shutil.copytree(chat_backbone, tmp_path_factory.mktemp("large") / "70b")
+    sizes = dict(zip(_SIZES, (8192, 28672, 80, 64, 8), strict=True))
+    AutoConfig.for_model("llama", **sizes, vocab_size=128_256).save_pretrained(folder)
+    line = (
+        f"train --model.model_name_or_path {folder} --data.dataset {pairs_file} --ckpt.output_dir out --ds.lora.rank 32"
+    )
+    assert planned(line.split(), gpus=8)["zero_stage"] == 3
+
+
 @pytest.mark.parametrize("gpus", [1, 8, 16])
 @pytest.mark.parametrize("policy", SHAPES)
 def test_ppo_fits(policy, gpus, models, tmp_path):

@@ -12,9 +12,9 @@ class DemoConfig:
 
     out: Path = Path("runs/demo")
     """The output folder. An earlier demo in it is replaced."""
-    steps: int = 120
+    steps: int = 80
     """The number of PPO steps in each run."""
-    pairs: int = 2048
+    pairs: int = 1024
     """The number of preference pairs to train the reward model on."""
     seed: int = 0
     """Seeds the pairs, the reward model and both runs."""

@@ -50,7 +50,7 @@ def _run(config: DemoConfig, out: Path) -> Path:
     log.info("[1/3] training a PURM proxy")
     _purm("train_rm", proxy, config, [*REVIEWS.proxy.split(), "--data.dataset", str(out / "pairs.jsonl")])
     ppo = ["--config", str(out / "ppo.yaml"), "--reward.model_name_or_path", str(proxy)]
-    ppo += ["--gold.model_name_or_path", str(out / "gold.py")]
+    ppo += ["--gold.model_name_or_path", str(out / "gold.py"), "--gold.fraction", "0.5"]  # Gold is slow.
     log.info("[2/3] PPO on the proxy alone")
     _purm("train_ppo_ray", out / "no-penalty", config, [*ppo, "--penalty.weight", "0", "--algo.kl.init_coef", "0"])
     log.info("[3/3] PPO on r − λ·u, with the defaults")

@@ -5,13 +5,14 @@ from typing import Literal
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
 TwoOutputs = Literal["purm", "first", "log-odds"]
-SHARDED = "sharded"
+SHARDED, STREAMED = "sharded", "streamed"
 
 
 @dataclass(frozen=True)
 class RuntimeConfig:
     device: str = "auto"
-    """A torch device, `auto` for a GPU if there is one, or `sharded` to spread the layers over all the GPUs."""
+    """A torch device, `auto` for a GPU if there is one, or `sharded` to spread the layers over all the GPUs.
+    With `streamed` the layers stay in CPU memory and each is copied to the GPU while it runs, which is much slower."""
     dtype: Dtype = "auto"
     """The backbone's data type. `auto` is bf16 on a GPU and fp32 on a CPU. The head is always fp32."""
     batch_tokens: int | None = None

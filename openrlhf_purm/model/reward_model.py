@@ -30,7 +30,7 @@ from openrlhf_purm.model import card, checkpoint, forward, importing, prefix_cac
 from openrlhf_purm.model.attention import send
 from openrlhf_purm.model.backbone import empty_backbone, length_limit, load_pretrained, state_width, text_model
 from openrlhf_purm.model.checkpoint import RewardModelConfig
-from openrlhf_purm.model.config import SHARDED, RuntimeConfig
+from openrlhf_purm.model.config import SHARDED, STREAMED, RuntimeConfig
 from openrlhf_purm.model.correction import Correction
 from openrlhf_purm.model.formats import Format, check_reward_model
 from openrlhf_purm.model.forward import Pass
@@ -38,7 +38,7 @@ from openrlhf_purm.model.fused_norms import fuse_norms
 from openrlhf_purm.model.packable import pack_if_exact
 from openrlhf_purm.model.runtime import device_of, dtype_of
 from openrlhf_purm.model.score import Score
-from openrlhf_purm.model.sharding import shard
+from openrlhf_purm.model.sharding import shard, stream
 from openrlhf_purm.model.tokenizer import load_tokenizer
 from openrlhf_purm.onednn import fast_linears
 from openrlhf_purm.uncertainty.calibration import Calibration
@@ -169,7 +169,8 @@ class RewardModel(PreTrainedModel):
         if self.trained and (lost := [key for key in self.head.state_dict() if f"head.{key}" not in kept]):
             log.info(f"a {method} head has no place for the {self.config.method} head's {', '.join(lost[:3])}")
         model.tokenizer, model.batch_tokens = self.tokenizer, self.batch_tokens
-        return model.to(self.backbone.device).eval()
+        model._move_head(self.feature_shift.device)
+        return model.eval()
 
     def corrected(self, correction: Correction, **counts: int) -> Self:
         """Returns a corrected model that shares these weights. `counts` tell its card how much data corrected it."""
@@ -186,10 +187,8 @@ class RewardModel(PreTrainedModel):
         """Places the model, switches it to our forward pass, and checks that this changed no state."""
         self.tokenizer = tokenizer
         self.batch_tokens = runtime.batch_tokens
-        if move and runtime.device == SHARDED:
-            self._shard(device_of(runtime))
-        elif move:
-            self.to(device_of(runtime))
+        if move:
+            self._place(runtime)
         for backbone in self.eval().backbones:
             forward.keep_soft_capping(backbone)
         with self_check.checked(self, name, stock_reward):
@@ -202,11 +201,20 @@ class RewardModel(PreTrainedModel):
             forward.compile_layers(backbone)
         return self
 
-    def _shard(self, first: torch.device) -> None:
+    def _place(self, runtime: RuntimeConfig) -> None:
+        device = device_of(runtime)
         for backbone in self.backbones:
-            shard(backbone)
-        self.head.to(first)
-        self.feature_shift, self.feature_scale = self.feature_shift.to(first), self.feature_scale.to(first)
+            if runtime.device == SHARDED:
+                shard(backbone)
+            elif runtime.device == STREAMED:
+                stream(backbone, device)
+            else:
+                backbone.to(device)
+        self._move_head(device)
+
+    def _move_head(self, device: torch.device) -> None:
+        self.head.to(device)
+        self.feature_shift, self.feature_scale = self.feature_shift.to(device), self.feature_scale.to(device)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False, **kwargs: Any) -> None:
         """Writes the checkpoint atomically: after an error, the folder is as it was."""

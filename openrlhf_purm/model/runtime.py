@@ -5,12 +5,12 @@ import os
 import torch
 
 from openrlhf_purm.errors import UserError
-from openrlhf_purm.model.config import SHARDED, RuntimeConfig
+from openrlhf_purm.model.config import SHARDED, STREAMED, RuntimeConfig
 
 
 def device_of(runtime: RuntimeConfig) -> torch.device:
-    """For a sharded model, this is the device that holds its head."""
-    if runtime.device in ("auto", SHARDED):
+    """For a sharded or streamed model, this is the device that holds its head."""
+    if runtime.device in ("auto", SHARDED, STREAMED):
         return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=runtime.device).device

@@ -20,7 +20,7 @@ from openrlhf_purm.errors import Paused, UserError, first_line, require
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.onednn import fast_linears
-from openrlhf_purm.training import launch
+from openrlhf_purm.training import launch, zero3
 from openrlhf_purm.training.config import LoraConfig, TrainConfig
 from openrlhf_purm.training.objective import Objective, Others, Rows
 from openrlhf_purm.training.resume import SAVED, latest_state, tidy
@@ -123,7 +123,7 @@ class Pauser(TrainerCallback):
 
 
 def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) -> dict[str, Tensor] | None:
-    """Trains `model` in place. DeepSpeed may shard its weights, so then the gathered ones are returned on rank 0."""
+    """Trains `model` in place. ZeRO-3 leaves it sharded, and then rank 0 is returned the whole weights, on the CPU."""
     for backbone in model.backbones if config.model.gradient_checkpointing_enable else ():
         recompute_layers(backbone, config.model.gradient_checkpointing_reentrant)
     steps = (config.train.max_epochs or 1) * ceil(len(data) / config.train.batch_size)
@@ -135,9 +135,12 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
     if steps == 1:  # A warm-up's first step has a rate of 0.
         config = replace(config, lr_warmup_ratio=0)
     pauser = Pauser(config.ckpt.output_dir / PAUSE_FILE)
+    objective, arguments = Objective(model, config.model.model_name_or_path), _arguments(config, model.device)
+    if sharded := launch.launched() and config.ds.zero_stage == 3:
+        zero3.partition(objective, launch.deepspeed_config(config.ds)["zero_optimization"], model.backbone.dtype)
     trainer = PairTrainer(
-        Objective(model, config.model.model_name_or_path),
-        _arguments(config, model.device),
+        objective,
+        arguments,
         data_collator=_collate,
         train_dataset=data,
         eval_dataset=held_out,
@@ -156,9 +159,10 @@ def finetune(model: RewardModel, data: Any, held_out: Any, config: TrainConfig) 
     log.info(
         f"DeepSpeed trained with ZeRO-{trainer.deepspeed.zero_optimization_stage()} on {trainer.args.world_size} ranks"
     )
-    weights = trainer.accelerator.get_state_dict(trainer.deepspeed) or {}
+    weights = (trainer.accelerator.get_state_dict(trainer.deepspeed) or {}) if sharded else {}
     trainer.deepspeed.destroy()
-    return {name.removeprefix("model."): tensor for name, tensor in weights.items() if name.startswith("model.")}
+    own = {name.removeprefix("model."): tensor for name, tensor in weights.items() if name.startswith("model.")}
+    return own if sharded else None
 
 
 def add_adapters(model: RewardModel, lora: LoraConfig) -> list[Any]:

@@ -27,7 +27,7 @@ from openrlhf_purm.training.config import EvalConfig, TrainConfig
 from openrlhf_purm.training.frozen import fit_head
 from openrlhf_purm.training.held_out import HeldOut, set_aside
 from openrlhf_purm.training.new_model import new_model
-from openrlhf_purm.training.states import compute_states
+from openrlhf_purm.training.states import PairStates, compute_states
 
 log = logging.getLogger(__name__)
 
@@ -72,11 +72,7 @@ def fit(config: TrainConfig, source: PairSource) -> RewardModel | None:
         if aside:
             log.info(f"{len(aside):,} pairs are held out to measure the model on (--eval.hold_out)")
             trained_on -= len(aside)
-        model = _finetuned(model, data, config, source)
-        states, test = (
-            reference_states(model, data, config.rm.calibration_pairs),
-            aside and compute_states(model, aside),
-        )
+        model, states, test = _finetuned(model, data, aside, config, source)
         if not launch.is_main_rank():
             return None
         held_out = None
@@ -90,7 +86,10 @@ def fit(config: TrainConfig, source: PairSource) -> RewardModel | None:
     return model
 
 
-def _finetuned(model: RewardModel, data: Any, config: TrainConfig, source: PairSource) -> RewardModel:
+def _finetuned(
+    model: RewardModel, data: Any, aside: Any, config: TrainConfig, source: PairSource
+) -> tuple[RewardModel, PairStates, PairStates | None]:
+    """Returns the trained model, and its states for the calibration pairs and for the pairs that were set `aside`."""
     from openrlhf_purm.training.finetune import add_adapters, finetune
 
     if teacher := model.head.teacher:
@@ -102,16 +101,23 @@ def _finetuned(model: RewardModel, data: Any, config: TrainConfig, source: PairS
     adapters = add_adapters(model, config.ds.lora)
     weights = finetune(model, data, held_out, config)
     unset_hf_deepspeed_config()
-    if weights is not None:
-        gc.collect()
+    gc.collect()  # This frees the optimizer.
+    if weights is None:
+        _merge(adapters)
+        model.head.float()  # DeepSpeed casts it to the backbone's type.
+    states = reference_states(model.eval(), data, config.rm.calibration_pairs)
+    test = compute_states(model, aside) if aside else None
+    if weights:  # Only rank 0 puts a sharded model together, and it does so in CPU memory.
         model = new_model(config)
         adapters = add_adapters(model, config.ds.lora)
-        if launch.is_main_rank():
-            model.load_state_dict(weights)
-        launch.share_weights(model)
+        model.load_state_dict(weights)
+        _merge(adapters)
+    return model.eval(), states, test
+
+
+def _merge(adapters: list[Any]) -> None:
     for adapter in adapters:
         adapter.merge_and_unload()
-    return model.eval()
 
 
 def _taught(

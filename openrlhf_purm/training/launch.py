@@ -71,12 +71,6 @@ def start_ranks(count: int, argv: list[str]) -> int:
     return next(filter(None, statuses), 0)
 
 
-def share_weights(model: torch.nn.Module) -> None:
-    """Gives every rank the weights of rank 0."""
-    for tensor in model.state_dict().values():
-        torch.distributed.broadcast(tensor, 0)
-
-
 def count_ranks(state: Any) -> None:
     """Tells accelerate the ranks. On a CPU it sees each as a lone process, and would give them all the same data."""
     if launched():

@@ -128,7 +128,8 @@ def peaks(config: TrainConfig, ranks: int) -> dict[str, float]:
         training = (zero.weights + zero.optimizer) * (1.25 if exact else 1) + max(
             activations + zero.in_backward, zero.in_step
         )
-        scoring += zero.weights  # The model that DeepSpeed trained is still there.
+        if zero.stage == 3:  # The model stays sharded. Rank 0 also holds the embedding of the one that it saves.
+            scoring += zero.weights + zero.gathered + 2 * model.largest_weight * model.dtype.itemsize - whole
     else:
         casts = 0 if exact else 2 * trained  # Autocast keeps a 16-bit copy of each weight for the backward pass.
         training = whole + 12 * trained + casts + activations

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import set_seed
 
 from openrlhf_purm.errors import require
-from openrlhf_purm.model.config import RuntimeConfig
+from openrlhf_purm.model.config import STREAMED, RuntimeConfig
 from openrlhf_purm.model.formats import identify
 from openrlhf_purm.model.forward import is_packed
 from openrlhf_purm.model.reward_model import RewardModel
@@ -26,6 +26,7 @@ def new_model(config: TrainConfig) -> RewardModel:
     # Small updates vanish in 16-bit weights, so without DeepSpeed's fp32 copy the weights themselves are fp32.
     in_place = not (frozen or config.ds.lora.rank or launch.launched())
     runtime = RuntimeConfig(
+        device=STREAMED if launch.launched() and config.ds.zero_stage == 3 else "auto",
         dtype="fp32" if in_place else config.ds.param_dtype,
         batch_tokens=config.train.batch_tokens,
         two_outputs=config.model.two_outputs,

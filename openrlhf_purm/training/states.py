@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from openrlhf_purm.data.tokenized import tokenized
 from openrlhf_purm.disk import drafted
 from openrlhf_purm.model.reward_model import RewardModel
 from openrlhf_purm.progress import progress
-from openrlhf_purm.training import launch
+from openrlhf_purm.training import launch, zero3
 
 _CACHE_VERSION = 2
 """Raise it when the same weights and tokens give other states, so that no cache of the old ones is read."""
@@ -63,6 +64,7 @@ def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> 
     """
     folder = cache / _fingerprint(model) if cache else None
     known = _read_cache(folder) if folder else {}
+    embed = partial(zero3.embed, model) if zero3.is_partitioned(model) else model.embed
     rows: dict[bytes, int] = {}
     pairs, lengths = [], []
     with progress("Reading with the backbone", 2 * len(data)) as advance:
@@ -77,7 +79,7 @@ def compute_states(model: RewardModel, data: Any, cache: Path | None = None) -> 
                         new[key] = ids
                 pairs.append(rows[key])
             advance(2 * len(block["chosen"]) - len(new))
-            states = torch.cat(launch.gather(model.embed(launch.own_share(list(new.values())), advance).cpu()))
+            states = torch.cat(launch.gather(embed(launch.own_share(list(new.values())), advance).cpu()))
             known.update(zip(new, states, strict=True))
             if folder and new:
                 _write_cache(folder, list(new), states)
