@@ -59,7 +59,9 @@ if stock:
 with TemporaryDirectory(prefix="purm-speed-") as folder:
     samples = Inputs(args.files).pairs(200)
     model = write_models(args.model, RuntimeConfig(dtype=args.dtype), samples, Path(folder))
-    render, title = model.render, f"{args.model} in {args.dtype}: its matmuls allow {matmul_limit(model):,.0f} tokens/s"
+    render, title = model.render, f"{args.model} in {args.dtype}"
+    if not getattr(model.backbone.config, "num_experts", None):  # Experts are not linear layers, and would be missed.
+        title += f": its matmuls allow {matmul_limit(model):,.0f} tokens/s"
     del model
     torch.cuda.empty_cache()
     job = {"folder": folder, "dtype": args.dtype}
