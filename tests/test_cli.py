@@ -1,6 +1,7 @@
 """The commands as a user meets them."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import fields, is_dataclass
@@ -12,6 +13,7 @@ from tyro._docstrings import get_field_docstring
 from openrlhf_purm import PenalizedReward
 from openrlhf_purm.cli.flags import parse, parse_known
 from openrlhf_purm.cli.main import COMMANDS
+from openrlhf_purm.errors import UserError
 from openrlhf_purm.ppo.plan.config import PPOConfig
 from openrlhf_purm.training.config import TrainConfig
 from tests.helpers import PURM, ROOT, call, shell, write_jsonl
@@ -110,20 +112,12 @@ TRAIN = "train --model.model_name_or_path {base} --ckpt.output_dir {tmp}/out --d
         ("score {rm} missing.jsonl", "missing.jsonl does not exist"),
         ("score {rm} {pairs}", "line 1: there is no `response`"),
         ("score {rm} {pairs} --penalty.weight -1", "--penalty.weight"),
-        ("score {rm} {run}/samples.jsonl --penalty.uncertainty drift", "needs a training run"),
-        ("eval {rm} {pairs} --penalty.uncertainty drift", "needs a training run"),
-        ("score {rm} {run}/samples.jsonl --penalty.wieght 1", "there is no flag --penalty.wieght"),
         ("score {rm} {pairs} --preset mine", "--preset mine is unknown"),
-        ("eval {base} {pairs}", "has no reward head"),
-        ("eval {tmp}/nothing {pairs}", "/nothing"),
         ("eval {rm} {pairs} --config {tmp}/nothing.yaml", "nothing.yaml"),
-        (TRAIN + " {pairs} --data.chosen_key better", "there is no `better`"),
         (TRAIN + " {pairs} --rm.method pumr", "--rm.method pumr is unknown"),
-        (TRAIN + " {pairs} --rm.options factors 8", "purm has no option `factors`"),
         (TRAIN + " {pairs} --ds.ring_attn_size 2", "--ds.ring_attn_size"),
         ("serve --reward.model_name_or_path {base} --port 0", "has no reward head"),
         ("ppo --reward.model_name_or_path {base} --ckpt.output_dir {tmp}/out", "has no reward head"),
-        ("report {tmp}", "is not a run of `purm ppo`"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_that_name_it(line, cause, purm, chat_backbone, pairs_file, tmp_path):
@@ -133,3 +127,23 @@ def test_a_mistake_gets_a_few_lines_that_name_it(line, cause, purm, chat_backbon
     assert done.returncode != 0 and done.stdout == ""
     assert cause in done.stderr
     assert "Traceback" not in done.stderr and len(done.stderr.splitlines()) < 15
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("score {rm} {run}/samples.jsonl --penalty.uncertainty drift", "needs a training run"),
+        ("score {rm} {run}/samples.jsonl --penalty.wieght 1", "there is no flag --penalty.wieght"),
+        ("eval {rm} {pairs} --penalty.uncertainty drift", "needs a training run"),
+        ("eval {base} {pairs}", "has no reward head"),
+        ("eval {tmp}/nothing {pairs}", "/nothing"),
+        (TRAIN + " {pairs} --data.chosen_key better", "there is no `better`"),
+        (TRAIN + " {pairs} --rm.options factors 8", "purm has no option `factors`"),
+        ("report {tmp}", "is not a run of `purm ppo`"),
+    ],
+)
+def test_further_mistakes_raise_the_error_that_is_printed_so(line, cause, purm, chat_backbone, pairs_file, tmp_path):
+    """In this process, since each would spend most of its time importing torch."""
+    with pytest.raises(UserError, match=re.escape(cause)) as error:
+        call(line.format(rm=purm, base=chat_backbone, pairs=pairs_file, tmp=tmp_path, run=ROOT / "tests/formats/run-1"))
+    assert len(str(error.value).splitlines()) < 5

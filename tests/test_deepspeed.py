@@ -38,7 +38,7 @@ def curve(folder, tag="train/loss"):
     ("stage", "both", "engine"),
     [
         pytest.param(1, "--rm.method brme", "", marks=pytest.mark.long),
-        (2, ODIN, ""),
+        pytest.param(2, ODIN, "", marks=pytest.mark.long),
         (3, "--rm.method purm", "--model.gradient_checkpointing_enable"),
         pytest.param(3, "--rm.method grm --ds.lora.rank 4", "--ds.adam_offload", marks=pytest.mark.long),
     ],

@@ -50,7 +50,7 @@ def folder(tmp_path, monkeypatch, chat_backbone, bnrm, bt, purm, pairs_file, tes
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.long] * (page.name == "ppo.md"))
+        pytest.param(page, marks=[pytest.mark.long] * (page.name in ("README.md", "ppo.md", "training.md")))
         for page in PAGES
         if commands(page) and page != TUTORIAL
     ],

@@ -214,6 +214,14 @@ def test_tables_with_any_separator_a_title_and_empty_rows(tmp_path_factory, rows
         csv.writer(file, delimiter=separator).writerows(
             [*opening, ["Prompt", "CHOSEN", "rejected"], *rows, ["", "", ""]]
         )
+    # Many tools write tabs with no quoting, so a row whose lines each look like a whole row is ambiguous.
+    lines = ["\t".join(row).split("\n") for row in rows]
+    if separator == "\t" and any(
+        len(one) > 1 and all(s.count("\t") == 2 and s[0] != "\t" for s in one) for one in lines
+    ):
+        with pytest.raises(UserError, match="could be one row or"):
+            list(read_pairs(str(path)))
+        return
     found = [(p.chosen.prompt[0].content, p.chosen.response, p.rejected.response) for p in read_pairs(str(path))]
     assert found == rows
 

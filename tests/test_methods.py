@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from random import Random
 
 import pytest
@@ -163,12 +164,10 @@ def test_a_plugin_method_trains_and_is_needed_to_load(tmp_path):
     file, correlations = write_jsonl(tmp_path / "long.jsonl", rows), {}
     for method in ("bt", "odin"):
         train = f"train --model.model_name_or_path {MINILM} --data.dataset {file} --ckpt.output_dir {tmp_path / method}"
-        assert (
-            shell(f"{train} --rm.freeze_backbone --train.max_epochs 50 --rm.method {method} {plugin}").returncode == 0
-        )
-        correlations[method] = json.loads(shell(f"eval {tmp_path / method} {file} --json {plugin}").stdout)[file][
-            "length_correlation"
-        ]
+        call(f"{train} --rm.freeze_backbone --train.max_epochs 50 --rm.method {method} {plugin}")
+        figures = json.loads(*call(f"eval {tmp_path / method} {file} --json {plugin}"))
+        correlations[method] = figures[file]["length_correlation"]
     assert abs(correlations["odin"]) < 0.15 and correlations["bt"] > 0.4
+    del os.environ["PURM_PLUGINS"]  # `--plugin` sets it, for the processes that a command starts.
     refused = shell(f"eval {tmp_path / 'odin'} {file}")  # In a new process: this one may have loaded the plugin.
     assert refused.returncode and "--plugin" in refused.stderr and "Traceback" not in refused.stderr

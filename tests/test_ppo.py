@@ -165,6 +165,7 @@ def test_an_earlier_run_is_not_replaced(run, purm, bt, tmp_path):
     assert checksum(run.out) != checksum(run.out / "best")
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_nothing_and_a_resume_neither_loses_nor_repeats_steps(base, purm, tmp_path):
     out = tmp_path / "out"
     line = (

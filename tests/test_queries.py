@@ -1,7 +1,7 @@
 """Whatever template wrote a query, it is parsed back into the same messages."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
@@ -51,6 +51,7 @@ def test_well_known_templates(prompt, eos, response):
 
 
 @given(responses, st.integers(0, len(CHATML) - 10))
+@example("   .", 1)
 def test_a_prompt_that_was_cut_from_the_left(response, cut):
     assert PARSER.from_query(CHATML[cut:] + response, CHATML) == make_sample(CHAT, response)
 

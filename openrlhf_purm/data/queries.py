@@ -83,7 +83,7 @@ class QueryParser:
         while remaining > 0:
             remaining -= len(_skeleton(query[position]))
             position += 1
-        return query[position:]
+        return query[position:].removeprefix(prompt[len(prompt.rstrip()) :])  # The prompt's own trailing white space.
 
 
 def _skeleton(text: str) -> str:
