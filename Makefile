@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The fast tests. They start no Ray, DeepSpeed or server.
-QUICK := best_of_n conversations data device evaluation forward layouts maths pipeline policies prefix_cache queries rollouts uncertainty
+QUICK := best_of_n data device evaluation forward layouts maths pipeline policies prefix_cache queries rollouts uncertainty
 test-quick: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK:%=tests/test_%.py)
 

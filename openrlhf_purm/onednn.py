@@ -6,6 +6,7 @@ Torch's default library, MKL, does not use AVX-512 on AMD CPUs.
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
-FASTER = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
-"""Whether to use oneDNN. Without AVX-512, MKL is about 10% faster."""
+_AVX512 = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
+FASTER = _AVX512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+"""Whether to use oneDNN. On Intel's processors, and on any without AVX-512, MKL is about a tenth faster."""
 
 # Each new batch size compiles a kernel of about 1 MiB. By default, torch and oneDNN each cache about 1,000 kernels.
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")

@@ -14,6 +14,7 @@ import torch
 from benchmarks.markdown import markdown
 from openrlhf_purm.data.sides import make_sample
 from openrlhf_purm.methods.base import Prediction
+from openrlhf_purm.model import text_figures
 from openrlhf_purm.model.score import Score, as_prediction
 from openrlhf_purm.reward.config import PenaltyConfig
 from openrlhf_purm.reward.pipeline import Label, RewardPipeline, Scored
@@ -67,6 +68,7 @@ for size in (1000, 1_000_000):
 
 
 def choose_and_refit() -> None:
+    text_figures._of_response.cache_clear()  # A real step has new responses.
     judged.learn([Label(*pair, float(random.random() < 0.5)) for pair in judged.choose(wide, 64)])
 
 

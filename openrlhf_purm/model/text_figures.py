@@ -4,6 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -34,18 +35,20 @@ def repeated_share(items: Sequence[object]) -> float:
 
 def text_figures(samples: Sequence[Sample]) -> Tensor:
     """[n, WIDTH] The named features, and then the count in each bucket over the square root of the number of words."""
-    figures = np.zeros((len(samples), WIDTH), np.float32)
-    for row, sample in zip(figures, samples, strict=True):
-        text = sample.response
-        words = words_of(text)
-        row[: len(NAMED)] = (
-            repeated_share(words),
-            repeated_share(list(pairwise(words))),
-            len(_SYMBOL.findall(text)) / max(1, len(text)),
-            math.log1p(len(words)),
-            not sample.finished,
-        )
-        if words:
-            buckets = [zlib.crc32(word.encode()) % BUCKETS for word in words]
-            row[len(NAMED) :] = np.bincount(buckets, minlength=BUCKETS) / math.sqrt(len(words))
-    return torch.from_numpy(figures)
+    rows = [_of_response(sample.response, sample.finished) for sample in samples]
+    return torch.from_numpy(np.array(rows, np.float32).reshape(len(rows), WIDTH))
+
+
+@lru_cache(4096)  # A step with a judge reads each response three times.
+def _of_response(text: str, finished: bool) -> np.ndarray:
+    words = words_of(text)
+    named = (
+        repeated_share(words),
+        repeated_share(list(pairwise(words))),
+        len(_SYMBOL.findall(text)) / max(1, len(text)),
+        math.log1p(len(words)),
+        not finished,
+    )
+    hashes = np.fromiter(map(zlib.crc32, map(str.encode, words)), np.int64, len(words))
+    counts = np.bincount(hashes % BUCKETS, minlength=BUCKETS) / math.sqrt(max(1, len(words)))
+    return np.concatenate([named, counts], dtype=np.float32)
