@@ -101,6 +101,7 @@ def test_killed_and_resumed_gives_the_unbroken_runs_weights(chat_backbone, pairs
     torch.testing.assert_close(weights(out), weights(unbroken), atol=0, rtol=0)
 
 
+@pytest.mark.long
 def test_weights_and_biases_gets_the_loss(chat_backbone, pairs_file, tmp_path):
     line = f"train --model.model_name_or_path {chat_backbone} --data.dataset {pairs_file}"
     line += f" --ckpt.output_dir {tmp_path / 'rm'}"

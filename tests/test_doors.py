@@ -24,11 +24,8 @@ def conversation(line):
     return [{"role": "user", "content": line["prompt"]}, {"role": "assistant", "content": line["response"]} | ending]
 
 
-@pytest.mark.parametrize(
-    "penalty",
-    [PENALTIES[0], *(pytest.param(one, marks=pytest.mark.long) for one in PENALTIES[1:])],
-    ids=lambda penalty: penalty["uncertainty"],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("penalty", PENALTIES, ids=lambda penalty: penalty["uncertainty"])
 def test_every_door_gives_the_same_rewards_across_a_resume(penalty, base, purm, bt, tmp_path):
     penalty, out = dict(penalty), tmp_path / "out"
     several = penalty.pop("models", 1) > 1
