@@ -121,9 +121,7 @@ TRAIN = "train --model.model_name_or_path {base} --ckpt.output_dir {tmp}/out --d
     ],
 )
 def test_a_mistake_gets_a_few_lines_that_name_it(line, cause, purm, chat_backbone, pairs_file, tmp_path):
-    done = shell(
-        line.format(rm=purm, base=chat_backbone, pairs=pairs_file, tmp=tmp_path, run=ROOT / "tests/formats/run-1")
-    )
+    done = shell(line.format(rm=purm, base=chat_backbone, pairs=pairs_file, tmp=tmp_path))
     assert done.returncode != 0 and done.stdout == ""
     assert cause in done.stderr
     assert "Traceback" not in done.stderr and len(done.stderr.splitlines()) < 15
@@ -142,7 +140,7 @@ def test_a_mistake_gets_a_few_lines_that_name_it(line, cause, purm, chat_backbon
         ("report {tmp}", "is not a run of `purm ppo`"),
     ],
 )
-def test_further_mistakes_raise_the_error_that_is_printed_so(line, cause, purm, chat_backbone, pairs_file, tmp_path):
+def test_a_mistake_raises_a_short_user_error(line, cause, purm, chat_backbone, pairs_file, tmp_path):
     """In this process, since each would spend most of its time importing torch."""
     with pytest.raises(UserError, match=re.escape(cause)) as error:
         call(line.format(rm=purm, base=chat_backbone, pairs=pairs_file, tmp=tmp_path, run=ROOT / "tests/formats/run-1"))
